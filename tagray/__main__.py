@@ -1,0 +1,3 @@
+from tagray.cli import main
+
+main()

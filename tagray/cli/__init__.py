@@ -1,0 +1,21 @@
+"""The `tagray` command. Each command imports what it needs, so that `--help` is quick."""
+
+from tagray.cli import data, predict, results, run
+from tagray.cli.shell import call, new_app
+
+app = new_app("Hyper-parameter studies of node classifiers on text-attributed graphs.")
+for command in (
+    run.run,
+    results.report,
+    results.runs,
+    predict.predict,
+    results.splits,
+    results.sync,
+    data.models,
+    data.datasets,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    call(app, prog_name="tagray")

@@ -1,0 +1,1 @@
+"""The text graph, its readers, the benchmarks and the splits."""

@@ -1,0 +1,1 @@
+"""Operators that methods share. Each works alone and in a stack of runs."""

@@ -1,0 +1,1 @@
+"""Frozen language models: pin one, load it, and encode or generate one shard."""

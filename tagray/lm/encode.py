@@ -1,0 +1,102 @@
+"""Texts to vectors, by one pass through a frozen model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from tagray.errors import TagrayError
+from tagray.hashing import digest, hash_each
+from tagray.lm.batching import map_batches
+from tagray.lm.checkpoint import Checkpoint
+
+NO_TOKEN = -100
+_FEWEST_TOKENS = 16
+_TOKEN_BUDGET = {"cpu": 768, "cuda": 16_384}
+
+
+@dataclass(frozen=True)
+class Encode:
+    """Reads each text, followed by `prompt`, and keeps these parts of the last layer's states.
+
+    mean          [width]  the mean over the text's tokens
+    prompted      [width]  the state of the prompt's last token, if there is a prompt
+    token_states  [sampled_tokens, width]  the states at a sample of the text's positions
+    next_tokens   [sampled_tokens]  the tokens that follow those positions, or NO_TOKEN
+
+    A causal model's states of the text do not depend on the prompt, so one pass gives them all.
+    """
+
+    version: ClassVar[int] = 1
+
+    lm: Checkpoint
+    max_tokens: int
+    prompt: str = ""
+    sampled_tokens: int = 0
+
+    def outputs(self) -> dict[str, str]:
+        """Each output's cache key. Passes that agree on an output share it."""
+        depends_on: dict[str, object] = {"mean": None}
+        if self.prompt:
+            depends_on["prompted"] = self.prompt
+        if self.sampled_tokens:
+            depends_on["token_states"] = depends_on["next_tokens"] = self.sampled_tokens
+        common = ["encode", self.version, self.lm, self.max_tokens]
+        # A token takes at least a byte. A prompt that may shorten the texts affects every output.
+        if self.prompt and self.max_tokens + len(self.prompt.encode()) >= self.lm.context_tokens:
+            common.append(self.prompt)
+        return {name: digest(*common, name, setting) for name, setting in depends_on.items()}
+
+    def __call__(self, items: Sequence[tuple[str, ...]]) -> dict[str, np.ndarray]:
+        from tagray.lm.frozen import load
+
+        lm = load(self.lm)
+        texts = [text for (text,) in items]
+        [prompt] = lm.tokenize([self.prompt], self.lm.context_tokens)
+        max_tokens = min(self.max_tokens, self.lm.context_tokens - len(prompt))
+        if max_tokens < min(self.max_tokens, _FEWEST_TOKENS):
+            raise TagrayError(
+                f"{self.lm.label} reads {self.lm.context_tokens} tokens, and the prompt alone takes "
+                f"{len(prompt)}. Use a model with a longer context, or shorter class names."
+            )
+        rows = [row or [lm.pad_id] for row in lm.tokenize(texts, max_tokens, special=True)]
+        seeds = hash_each(texts)
+
+        @torch.inference_mode()
+        def encode(batch: list[int]) -> list[dict[str, torch.Tensor]]:
+            ids, mask = lm.pad([rows[i] + prompt for i in batch], side="right")
+            # Causal attention never sees padding on the right, and is faster without a mask.
+            options = {"use_cache": False} if lm.causal else {"attention_mask": mask}
+            states = lm.model.base_model(input_ids=ids, **options).last_hidden_state
+            return [
+                self._read(states[place], rows[i], len(prompt), int(seeds[i]))
+                for place, i in enumerate(batch)
+            ]
+
+        budget = _TOKEN_BUDGET[lm.model.device.type]
+        read = map_batches(encode, [len(row) + len(prompt) for row in rows], budget)
+        arrays = {name: torch.stack([r[name] for r in read]).cpu().numpy() for name in read[0]}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise TagrayError(
+                f"{self.lm.label} overflowed in {self.lm.precision}. Use a wider --precision."
+            )
+        return arrays
+
+    def _read(
+        self, states: torch.Tensor, text: list[int], prompt_length: int, seed: int
+    ) -> dict[str, torch.Tensor]:
+        read = {"mean": states[: len(text)].mean(dim=0, dtype=torch.float32)}
+        if self.prompt:
+            read["prompted"] = states[len(text) + prompt_length - 1].to(torch.float32, copy=True)
+        if self.sampled_tokens:
+            # Seeded by the text, so that the sample does not depend on the shard or the graph.
+            order = np.random.RandomState(seed % 2**32).permutation(len(text) - 1)
+            positions = order[: self.sampled_tokens].tolist()
+            spare = self.sampled_tokens - len(positions)
+            read["token_states"] = states[positions + [0] * spare].half()
+            read["next_tokens"] = torch.tensor(
+                [text[p + 1] for p in positions] + [NO_TOKEN] * spare
+            )
+        return read

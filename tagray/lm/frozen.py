@@ -1,0 +1,104 @@
+"""Loading a frozen language model and its tokenizer."""
+
+import gc
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from unittest.mock import patch
+
+import huggingface_hub
+import torch
+import transformers
+
+from tagray.devices import default_device, native_precision
+from tagray.lm.checkpoint import Checkpoint
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MAX_CHARS_PER_TOKEN = 32
+
+
+class FrozenLM:
+    """A checkpoint's tokenizer and model. The weights load on first use and never learn."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        self.checkpoint = checkpoint
+        self.causal = checkpoint.causal
+        self.config = transformers.AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=False
+        )
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=False, truncation_side="right"
+        )
+
+    @property
+    def pad_id(self) -> int:
+        """Also stands in for a text of no tokens. Base models often have no padding token."""
+        ids = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        return next(token for token in ids if token is not None)
+
+    @cached_property
+    def model(self) -> Any:
+        device = default_device()
+        precision = self.checkpoint.precision
+        dtype = _DTYPES.get(precision) or _DTYPES[native_precision()]
+        auto = transformers.AutoModelForCausalLM if self.causal else transformers.AutoModel
+        # Importing bitsandbytes would otherwise fetch a kernel from the hub.
+        with patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
+            model = auto.from_pretrained(
+                self.checkpoint.folder,
+                dtype=dtype,
+                device_map="auto" if device.type == "cuda" else "cpu",
+                quantization_config=_quantization(precision, dtype),
+                use_safetensors=True,
+                trust_remote_code=False,
+            )
+        if self.config.is_encoder_decoder:
+            model = model.get_encoder()
+        return model.eval().requires_grad_(False)
+
+    def tokenize(
+        self, texts: Sequence[str], max_tokens: int, special: bool = False
+    ) -> list[list[int]]:
+        """The first `max_tokens` of each text. What looks like a control token stays text."""
+        return self.tokenizer(
+            [text[: max_tokens * _MAX_CHARS_PER_TOKEN] for text in texts],
+            add_special_tokens=special,
+            split_special_tokens=True,
+            truncation=True,
+            max_length=max_tokens,
+        )["input_ids"]
+
+    def pad(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Token ids and their attention mask, both [rows, longest]."""
+
+        def padded(sequences: list[torch.Tensor], value: int) -> torch.Tensor:
+            return torch.nn.utils.rnn.pad_sequence(sequences, True, value, side).to(
+                self.model.device
+            )
+
+        ids = [torch.tensor(row) for row in rows]
+        return padded(ids, self.pad_id), padded([torch.ones_like(row) for row in ids], 0)
+
+
+def _quantization(precision: str, dtype: torch.dtype) -> Any:
+    if precision == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    if precision == "nf4":
+        return transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    return None
+
+
+_loaded: dict[Checkpoint, FrozenLM] = {}
+
+
+def load(checkpoint: Checkpoint) -> FrozenLM:
+    """This process's model. Asking for another frees it first, since two may not fit."""
+    if checkpoint not in _loaded:
+        _loaded.clear()
+        gc.collect()
+        _loaded[checkpoint] = FrozenLM(checkpoint)
+    return _loaded[checkpoint]

@@ -1,0 +1,94 @@
+"""Texts to texts, by greedy decoding with a base or a chat model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from tagray.errors import TagrayError
+from tagray.hashing import digest
+from tagray.lm.batching import map_batches
+from tagray.lm.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from tagray.lm.frozen import FrozenLM
+
+_TOKEN_BUDGET = {"cpu": 8_192, "cuda": 65_536}
+_PLACEHOLDER = "\ue000"
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Answers `request`, whose slots {0}, {1}, ... take the first `slot_tokens` of an item's texts.
+
+    The answer continues `opening`, which keeps base models and small chat models on the subject.
+    """
+
+    version: ClassVar[int] = 1
+
+    lm: Checkpoint
+    request: str
+    opening: str
+    slot_tokens: int
+    new_tokens: int
+
+    def outputs(self) -> dict[str, str]:
+        return {"text": digest(self.version, self)}
+
+    def __call__(self, items: Sequence[tuple[str, ...]]) -> dict[str, list[str]]:
+        from transformers import GenerationConfig
+
+        from tagray.lm.frozen import load
+
+        lm = load(self.lm)
+        prompts = self.prompts(lm, items)
+        # A fresh config, since a checkpoint's own may ask for sampling or a repetition penalty.
+        lm.model.generation_config = GenerationConfig(
+            max_new_tokens=self.new_tokens,
+            do_sample=False,
+            eos_token_id=lm.model.generation_config.eos_token_id,
+            pad_token_id=lm.pad_id,
+        )
+
+        @torch.inference_mode()
+        def generate(batch: list[int]) -> list[str]:
+            ids, mask = lm.pad([prompts[i] for i in batch], side="left")
+            written = lm.model.generate(input_ids=ids, attention_mask=mask)[:, ids.size(1) :]
+            return lm.tokenizer.batch_decode(written, skip_special_tokens=True)
+
+        lengths = [len(prompt) + self.new_tokens for prompt in prompts]
+        answers = map_batches(generate, lengths, _TOKEN_BUDGET[lm.model.device.type])
+        return {"text": [" ".join(answer.split()) for answer in answers]}
+
+    def prompts(self, lm: "FrozenLM", items: Sequence[tuple[str, ...]]) -> list[list[int]]:
+        """Token ids. The texts are cut further where they would overflow the model's context."""
+        before, after = self._frame(lm)
+        slots = len(items[0])
+        [wording] = lm.tokenize([self.request], self.lm.context_tokens)
+        room = self.lm.context_tokens - self.new_tokens - len(before) - len(after)
+        slot_tokens = min(self.slot_tokens, (room - len(wording)) // slots)
+        if slot_tokens < 1:
+            raise TagrayError(
+                f"{self.lm.label} reads {self.lm.context_tokens} tokens, which leaves no room for the "
+                f"texts beside the request and {self.new_tokens} new tokens."
+            )
+        cut = [
+            lm.tokenizer.batch_decode(lm.tokenize(texts, slot_tokens))
+            for texts in zip(*items, strict=True)
+        ]
+        requests = [self.request.format(*texts) for texts in zip(*cut, strict=True)]
+        return [before + request + after for request in lm.tokenize(requests, room)]
+
+    def _frame(self, lm: "FrozenLM") -> tuple[list[int], list[int]]:
+        """The tokens around a request: the model's chat template, where it has one."""
+        if lm.tokenizer.chat_template:
+            chat = [{"role": "user", "content": _PLACEHOLDER}]
+            text = lm.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        else:
+            text = f"{lm.tokenizer.bos_token or ''}{_PLACEHOLDER}\n"
+        parts = (text + self.opening).split(_PLACEHOLDER)
+        before, after = lm.tokenizer(parts, add_special_tokens=False)["input_ids"]
+        return before, after

@@ -1,0 +1,31 @@
+"""The registry of methods. Listing them imports none, and so does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from tagray.errors import unknown
+
+if TYPE_CHECKING:
+    from tagray.training.method import Method
+
+
+class Entry(NamedTuple):
+    location: str
+    family: str
+    summary: str
+
+
+REGISTRY = {
+    "mlp": Entry("mlp:MLP", "text only", "A perceptron on node vectors"),
+    "gcn": Entry("gcn:GCN", "GNN", "Graph convolutions (Kipf and Welling, 2017)"),
+    "sheaformer": Entry(
+        "sheaformer.model:SheaFormer", "LM + GNN", "A sheaf over LLM-written relations"
+    ),
+}
+
+
+def find_method(name: str) -> type["Method"]:
+    if name not in REGISTRY:
+        raise unknown("method", name, REGISTRY)
+    module, attribute = REGISTRY[name].location.split(":")
+    return getattr(import_module(f"{__name__}.{module}"), attribute)

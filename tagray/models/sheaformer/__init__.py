@@ -1,0 +1,1 @@
+"""SheaFormer: a sheaf adapter beside a frozen causal LM, over LLM-written relations."""

@@ -1,0 +1,1 @@
+"""Labelling a graph with a study's winners."""

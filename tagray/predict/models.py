@@ -1,0 +1,99 @@
+"""Running a winner again: reloaded on another graph, or refitted on all labels."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file
+
+from tagray.console import console
+from tagray.data.graph import UNLABELLED, TextGraph
+from tagray.devices import default_device
+from tagray.errors import TagrayError
+from tagray.files import cache_root, write_arrays
+from tagray.models import find_method
+from tagray.stages.context import Context
+from tagray.store.cache import StageCache
+from tagray.store.records import Record, RunSpec
+from tagray.store.runs import Arrays, RunStore, under
+from tagray.training.evaluation import all_logits
+from tagray.training.loop import new_model
+from tagray.training.trial import Trainer, Trial
+
+
+def reloaded_probabilities(store: RunStore, record: Record, graph: TextGraph) -> np.ndarray:
+    """The saved model on `graph`. The language model reads only texts and pairs that are new."""
+    spec, trained_on = record.spec, store.graph(record.spec.graph)
+    saved = _saved_arrays(store, spec, trained_on)
+    # The prompts and the outputs must be those that the weights were trained with.
+    kept = ("classes", "class_names", "class_descriptions", "node_kind", "edge_kind")
+    graph = replace(graph.unlabelled, **{name: getattr(trained_on, name) for name in kept})
+    _check_like(graph, trained_on, spec)
+    if trained_on.edge_texts is None:
+        graph = replace(graph, edge_texts=None)
+    trainer = _trainer(spec, graph, saved)
+    model = new_model(trainer.trial.method, trainer.trial.config, trainer.tensors, spec.seed)
+    model.load_state_dict({k: torch.from_numpy(v) for k, v in under("model.", saved).items()})
+    return all_logits(model, trainer.tensors)[0].softmax(-1).numpy()
+
+
+def refitted_probabilities(record: Record, graph: TextGraph, train_size: int) -> np.ndarray:
+    """The winner's settings, trained on every label of `graph`.
+
+    No labels are left to stop on, so it takes as many steps as the winner had taken at its best.
+    That also keeps its logits on the scale that the winner's temperature was fitted to.
+    """
+    spec, trainer = record.spec, _trainer(record.spec, graph)
+    labelled = np.flatnonzero(graph.labels != UNLABELLED)
+    if not len(labelled):
+        raise TagrayError(f"{graph.name} has no labels to refit on. Leave out --refit.")
+    schedule = trainer.schedule(spec, labelled)
+    steps = (record.best_epoch or 1) * replace(schedule, nodes=np.empty(train_size)).steps
+    executor = trainer.executor([schedule])
+    for epoch in range(max(1, round(steps / schedule.steps))):
+        executor.train_epoch(epoch)
+    logits = all_logits(executor.model, trainer.tensors)[0]
+    if not logits.isfinite().all():
+        raise TagrayError(f"Refitting {spec.model} diverged. Leave out --refit, or lower its lr.")
+    return logits.softmax(-1).numpy()
+
+
+def _trainer(spec: RunSpec, graph: TextGraph, saved: Arrays | None = None) -> Trainer:
+    method = find_method(spec.model)
+    if method.version != spec.model_version:
+        raise TagrayError(f"{spec.model} has changed since this study. Start the study again.")
+    config = method.Config(**spec.params)
+    seed = spec.seed if method.inputs_depend_on_seed(config) else 0
+    inputs = method.inputs(config, Context(graph.unlabelled, spec.text, seed, saved))
+    if saved is not None:
+        inputs = replace(inputs, pretrained=None)
+    cache = StageCache(cache_root())
+    cache.build(inputs.stages, on_gpu=default_device().type == "cuda")
+    return Trainer(Trial(method, config, graph, inputs, [spec]), cache, "plain")
+
+
+def _saved_arrays(store: RunStore, spec: RunSpec, trained_on: TextGraph) -> Arrays:
+    path = store.weights_file(spec.run_id)
+    if not path.exists():
+        console.print(
+            f"Run {spec.run_id} lost in its first study, so its weights are trained again."
+        )
+        trainer = _trainer(spec, trained_on)
+        [(_, _, best, _)] = trainer.fit([spec])
+        write_arrays(path, trainer.saved(best))
+    return load_file(path)
+
+
+def _check_like(graph: TextGraph, trained_on: TextGraph, spec: RunSpec) -> None:
+    if spec.text.features == "given":
+        width = np.shape(trained_on.features)[1]
+        if graph.features is None or graph.features.shape[1] != width:
+            raise TagrayError(
+                f"{spec.model} was trained on given vectors of width {width}, which {graph.name} "
+                "lacks. Add --features FILE.npy."
+            )
+    read_edge_texts = find_method(spec.model).reads == "lm" and spec.text.writer is None
+    if read_edge_texts and trained_on.edge_texts and len(graph.edges) and not graph.edge_texts:
+        raise TagrayError(
+            f"{spec.model} was trained on edges with texts, which {graph.name} lacks."
+        )

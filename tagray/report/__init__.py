@@ -1,0 +1,1 @@
+"""Selection and tables, from the run store alone. Nothing here imports torch."""

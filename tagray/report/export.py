@@ -1,0 +1,45 @@
+"""Tables as files, in which users' text stays text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tagray.errors import TagrayError
+from tagray.files import atomic
+
+# What a spreadsheet would run. Numbers such as -3 and handles such as @ada can call nothing.
+_FORMULA = re.compile(r"\s*(?:=|[+\-@].*[(|!])", re.DOTALL)
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """A text that looks like a formula gets the leading apostrophe that spreadsheets expect."""
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    return table.assign(**texts.map(_inert)).to_csv(index=False, lineterminator="\n")
+
+
+def _inert(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """CSV, Parquet or JSON Lines, by the file's ending."""
+    check_writable(path)
+    try:
+        with atomic(path) as scratch:
+            _WRITERS[path.suffix.lower()](table, scratch)
+    except OSError as error:
+        raise TagrayError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def check_writable(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise TagrayError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
+
+
+_WRITERS = {
+    ".csv": lambda table, path: path.write_text(to_csv(table), encoding="utf-8"),
+    ".parquet": lambda table, path: table.to_parquet(path, index=False),
+    ".jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+}

@@ -1,0 +1,1 @@
+"""The cached stages that methods build their inputs from."""

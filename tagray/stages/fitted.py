@@ -1,0 +1,39 @@
+"""Stages that are fitted to a graph, and so must be kept with the weights trained on them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tagray.store.cache import Stage, StageCache, StageFolder, in_build_order
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(Stage):
+    """A vocabulary or a scaler. A saved model uses its own on a new graph, and fits no other."""
+
+    role: str = field(compare=False)
+    """Its name among the saved model's fitted stages."""
+
+
+@dataclass(frozen=True, eq=False)
+class Restored(Stage):
+    """A fitted stage as a saved model holds it."""
+
+    title = "saved scaler or vocabulary"
+
+    arrays: dict[str, np.ndarray]
+
+    def write(self, out: StageFolder, cache: StageCache) -> None:
+        for name, array in self.arrays.items():
+            out[name] = array
+
+
+def fitted_arrays(stages: Iterable[Stage], cache: StageCache) -> dict[str, np.ndarray]:
+    """What the fitted stages behind `stages` hold, as `fitted.ROLE.NAME`."""
+    return {
+        f"fitted.{stage.role}.{name}": array
+        for stage in in_build_order(stages)
+        if isinstance(stage, Fitted)
+        for name, array in cache[stage].arrays().items()
+    }

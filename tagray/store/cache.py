@@ -1,0 +1,129 @@
+"""Stages, the work that runs share, and the cache that holds each under the hash of its inputs."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tagray.console import progress_bar
+from tagray.files import atomic
+from tagray.hashing import digest, fields_of
+from tagray.lm.checkpoint import Checkpoint
+from tagray.store.shards import Shard, ShardStore
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    """A stage's results: arrays, which are read by memory map, and lists of texts."""
+
+    path: Path
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.load(self.path / f"{name}.npy", mmap_mode="c")
+
+    def __setitem__(self, name: str, array: np.ndarray) -> None:
+        np.save(self.path / f"{name}.npy", array)
+
+    def __contains__(self, name: str) -> bool:
+        return (self.path / f"{name}.npy").exists()
+
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """An array to fill in place, for results that may not fit in memory."""
+        return np.lib.format.open_memmap(self.path / f"{name}.npy", "w+", dtype, shape)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {path.stem: self[path.stem] for path in sorted(self.path.glob("*.npy"))}
+
+    def read_texts(self) -> list[str]:
+        return json.loads((self.path / "texts.json").read_bytes())
+
+    def write_texts(self, texts: list[str]) -> None:
+        (self.path / "texts.json").write_text(json.dumps(texts))
+
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.path.iterdir())
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(ABC):
+    """A frozen dataclass whose fields are everything that affects its result."""
+
+    title: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it whenever the same fields come to give another result."""
+    trains: ClassVar[bool] = False
+    """Whether `write` needs a worker's device. Other stages only rearrange what is stored."""
+
+    @cached_property
+    def key(self) -> str:
+        return digest(type(self).__name__, self.version, fields_of(self))
+
+    @property
+    def dependencies(self) -> list["Stage"]:
+        return [value for value in fields_of(self).values() if isinstance(value, Stage)]
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The language model that building this stage may load."""
+        return None
+
+    def shards(self, cache: "StageCache", on_gpu: bool) -> list[Shard]:
+        """Work that can be spread over workers, and must be done before `write`."""
+        return []
+
+    @abstractmethod
+    def write(self, out: StageFolder, cache: "StageCache") -> None:
+        """Compute the result from the dependencies, which `cache[stage]` opens."""
+
+
+def in_build_order(stages: Iterable[Stage]) -> list[Stage]:
+    """The stages and all that they depend on, each once, dependencies first."""
+    ordered: dict[str, Stage] = {}
+
+    def visit(stage: Stage) -> None:
+        if stage.key not in ordered:
+            for dependency in stage.dependencies:
+                visit(dependency)
+            ordered[stage.key] = stage
+
+    for stage in stages:
+        visit(stage)
+    return list(ordered.values())
+
+
+@dataclass(frozen=True)
+class StageCache:
+    root: Path
+
+    @property
+    def shards(self) -> ShardStore:
+        return ShardStore(self.root / "shards")
+
+    def __getitem__(self, stage: Stage) -> StageFolder:
+        return StageFolder(self.root / "stages" / stage.key)
+
+    def missing(self, stages: Iterable[Stage]) -> list[Stage]:
+        """What must still be built for `stages`, in order. Only whole stages have a folder."""
+        return [stage for stage in in_build_order(stages) if not self[stage].path.exists()]
+
+    def write(self, stage: Stage) -> None:
+        with atomic(self[stage].path) as scratch:
+            scratch.mkdir()
+            stage.write(StageFolder(scratch), self)
+
+    def build(self, stages: Iterable[Stage], on_gpu: bool = False) -> None:
+        """Build what is missing in this process. A sweep spreads the same steps over Ray."""
+        for stage in self.missing(stages):
+            shards = stage.shards(self, on_gpu)
+            if stage.checkpoint and (shards or stage.trains):
+                stage.checkpoint.fetch()
+            with progress_bar(stage.title, sum(map(len, shards))) as advance:
+                for shard in shards:
+                    shard()
+                    advance(len(shard))
+            self.write(stage)

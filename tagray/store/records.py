@@ -1,0 +1,118 @@
+"""What the run store holds. docs/store.md describes the files."""
+
+import platform
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tagray.data.graph import SplitKind
+from tagray.data.splits import Ratio
+from tagray.lm.checkpoint import Checkpoint, Precision
+
+Metric = Literal["accuracy", "macro-f1"]
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    names = ("tagray", "torch", "transformers", "bitsandbytes", "scikit-learn", "numpy", "ray")
+    found = {name: d.version for name in names for d in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **found}
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class TextSetup(Stored):
+    """How a run's texts become vectors."""
+
+    features: Literal["tfidf", "bow", "given", "lm"]
+    lm: Checkpoint | None = None
+    writer: Checkpoint | None = None
+    """The model that writes relations, where the user named one."""
+    max_tokens: int = 512
+
+
+class RunSpec(Stored):
+    """One (method, parameters, graph, stages, split, ratio, seed)."""
+
+    run_id: str
+    dataset: str
+    graph: str
+    """The data fingerprint, which also names the graph's copy in the store."""
+    model: str
+    model_version: int
+    text_model: str
+    text: TextSetup
+    params: dict[str, Any]
+    split: SplitKind
+    seed: int
+    ratio: Ratio
+
+
+class Costs(Stored):
+    seconds: float
+    """Training and evaluation, without the stages. A stack's time is divided among its runs."""
+    stack_size: int
+    device: str
+    peak_memory_mb: float
+    trainable_parameters: int
+
+
+class Record(Stored):
+    """A run's outcome."""
+
+    spec: RunSpec
+    status: Literal["done", "failed"]
+    finished_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    versions: dict[str, str] = Field(default_factory=library_versions)
+    error: str | None = None
+    scores: dict[str, float] = {}
+    """val_ and test_ followed by loss, accuracy and macro_f1. Accuracies are fractions."""
+    epochs: int | None = None
+    best_epoch: int | None = None
+    costs: Costs | None = None
+
+
+class GridPoint(Stored):
+    """One method with one choice of parameters on one graph, and the runs planned for it."""
+
+    dataset: str
+    graph: str
+    model: str
+    text_model: str
+    split: SplitKind
+    compared: dict[str, Any]
+    """The values of the ablation axes. Each combination has a row of its own."""
+    tuned: dict[str, Any]
+    """The values of the axes that validation chooses among."""
+    shared_stage: str | None
+    """The title of a trained stage that all seeds share."""
+    runs: list[tuple[str, int, Ratio]]
+    """(run id, seed, ratio)"""
+
+
+class Pin(Stored):
+    """What was resolved once for a model, so that every machine agrees on every id."""
+
+    revision: str
+    default_precision: Precision
+
+
+class Manifest(Stored):
+    """A study's planned runs. Reports choose among these alone."""
+
+    name: str
+    started_at: datetime
+    metric: Metric
+    pins: dict[str, Pin]
+    validation_shares: dict[str, float]
+    """By dataset, as a fraction of its labelled nodes."""
+    points: list[GridPoint]
+
+    @property
+    def run_ids(self) -> list[str]:
+        return list(dict.fromkeys(run[0] for point in self.points for run in point.runs))

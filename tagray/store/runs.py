@@ -1,0 +1,138 @@
+"""The run store, which is the record of every study. docs/store.md describes its files."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from safetensors.numpy import load_file
+
+from tagray.data.graph import TextGraph
+from tagray.data.saved import read_graph, write_graph
+from tagray.errors import TagrayError, unknown
+from tagray.files import atomic, write_arrays
+from tagray.hashing import digest
+from tagray.store.records import Manifest, Record, RunSpec
+
+FORMAT = 1
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class RunStore:
+    root: Path
+
+    @classmethod
+    def at(cls, folder: str | Path) -> "RunStore":
+        """The store in `folder`, which need not exist yet."""
+        store = cls(Path(folder).expanduser().resolve())
+        if store.root.is_file():
+            raise TagrayError(f"{folder} is a file, but a run store is a folder.")
+        if store.exists() and (found := json.loads(store._marker.read_text())["format"]) > FORMAT:
+            raise TagrayError(
+                f"{folder} is in format {found}, and this tagray reads up to {FORMAT}. Upgrade it."
+            )
+        return store
+
+    @classmethod
+    def existing(cls, folder: str | Path) -> "RunStore":
+        store = cls.at(folder)
+        if not store.exists():
+            raise TagrayError(f"{folder} holds no study. Name the folder that --out was given.")
+        return store
+
+    def exists(self) -> bool:
+        return self._marker.exists()
+
+    @property
+    def _marker(self) -> Path:
+        return self.root / "tagray-store.json"
+
+    def add_study(self, manifest: Manifest, graphs: Iterable[TextGraph]) -> None:
+        if not self.exists():
+            _write(self._marker, json.dumps({"format": FORMAT}).encode())
+        for graph in graphs:
+            if not (folder := self.root / "graphs" / graph.key).exists():
+                write_graph(graph, folder)
+        path = self.root / "studies" / f"{study_id(manifest)}.json"
+        _write(path, manifest.model_dump_json().encode())
+
+    def graph(self, key: str) -> TextGraph:
+        return read_graph(self.root / "graphs" / key)
+
+    def manifests(self) -> list[Manifest]:
+        """The latest first."""
+        paths = (self.root / "studies").glob("*.json")
+        manifests = [Manifest.model_validate_json(path.read_bytes()) for path in paths]
+        return sorted(manifests, key=lambda manifest: manifest.started_at, reverse=True)
+
+    def studies(self, study: str | None) -> list[Manifest]:
+        """The manifests with this name or id, or else all of them. The latest first."""
+        manifests = self.manifests()
+        found = [m for m in manifests if study in (None, m.name) or study == study_id(m)]
+        if not found:
+            raise unknown("study", study or "", {manifest.name for manifest in manifests})
+        return found
+
+    def add_run(self, record: Record, outputs: Arrays, weights: Arrays) -> None:
+        """The record goes last, so a run is either whole or absent."""
+        run_id = record.spec.run_id
+        write_arrays(self._outputs(run_id), outputs)
+        write_arrays(self.weights_file(run_id), weights)
+        _write(self.record_file(run_id), record.model_dump_json().encode())
+
+    def add_failures(self, runs: Iterable[RunSpec], cause: BaseException | str) -> None:
+        if not isinstance(cause, str | TagrayError):
+            cause = f"{type(cause).__name__}: {cause}"
+        for run in runs:
+            if not self.is_done(run.run_id):  # Another sweep may have finished it meanwhile.
+                record = Record(spec=run, status="failed", error=str(cause))
+                _write(self.record_file(run.run_id), record.model_dump_json().encode())
+
+    def record(self, run_id: str) -> Record | None:
+        """None if the run is absent or its record is damaged. Either way it is trained again."""
+        try:
+            return Record.model_validate_json(self.record_file(run_id).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def records(self, run_ids: Iterable[str] | None = None) -> dict[str, Record]:
+        """Those of `run_ids` that are stored, or else all."""
+        if run_ids is None:
+            run_ids = sorted(path.stem for path in (self.root / "runs").glob("*.json"))
+        return {run_id: record for run_id in run_ids if (record := self.record(run_id))}
+
+    def is_done(self, run_id: str) -> bool:
+        record = self.record(run_id)
+        return record is not None and record.status == "done"
+
+    def outputs(self, run_id: str) -> dict[str, Any]:
+        """`probabilities`, the split's nodes, and the curves under `curve.NAME`."""
+        return load_file(self._outputs(run_id))
+
+    def record_file(self, run_id: str) -> Path:
+        return self.root / "runs" / f"{run_id}.json"
+
+    def weights_file(self, run_id: str) -> Path:
+        return self.root / "weights" / f"{run_id}.safetensors"
+
+    def _outputs(self, run_id: str) -> Path:
+        return self.root / "outputs" / f"{run_id}.safetensors"
+
+
+def study_id(manifest: Manifest) -> str:
+    """Starting a name again with other options makes another study, and keeps the first."""
+    return digest(manifest.name, manifest.metric, manifest.points)[:8]
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """The arrays whose names start with `prefix`, by the rest of their names."""
+    return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)

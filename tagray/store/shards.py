@@ -1,0 +1,99 @@
+"""Language-model results, kept per text or pair of texts so that none is computed twice."""
+
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tagray.files import atomic
+from tagray.hashing import digest, hash_each
+from tagray.lm.checkpoint import Checkpoint
+
+Item = tuple[str, ...]
+
+
+class Task(Protocol):
+    """Work that a model does on each item, independently of the others."""
+
+    @property
+    def lm(self) -> Checkpoint: ...
+
+    def outputs(self) -> dict[str, str]:
+        """The cache key of each named output."""
+
+    def __call__(self, items: Sequence[Item]) -> Mapping[str, Any]:
+        """Each named output, with a row per item."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The unit of work and of resuming. Calling it computes and stores its items."""
+
+    store: "ShardStore"
+    task: Task
+    items: list[Item]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __call__(self) -> None:
+        hashes = _hashes(self.items)
+        results = self.task(self.items)
+        for name, key in self.task.outputs().items():
+            with atomic(self.store.root / key / f"{digest(hashes)}.npz") as scratch:
+                np.savez(scratch, items=hashes, rows=np.asarray(results[name]))
+
+
+@dataclass(frozen=True)
+class ShardStore:
+    root: Path
+
+    def missing(self, task: Task, items: Sequence[Item], size: int) -> list[Shard]:
+        """Shards of `size` for the items not yet held.
+
+        They are cut from one order, longest first, so a restart forms the very shards that were
+        left. That matters in 16 bits, where a result depends a little on its batch.
+        """
+        hashes, first = np.unique(_hashes(items), return_index=True)
+        held = np.ones(len(hashes), dtype=bool)
+        for key in task.outputs().values():
+            stored = [stored for stored, _ in self._shards(key, with_rows=False)]
+            held &= np.isin(hashes, np.concatenate([hashes[:0], *stored]))
+        wanted = sorted((items[i] for i in first[~held]), key=lambda item: -sum(map(len, item)))
+        return [Shard(self, task, wanted[i : i + size]) for i in range(0, len(wanted), size)]
+
+    def read(self, key: str, items: Sequence[Item]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield (positions in `items`, their rows), a shard at a time, until all are covered."""
+        hashes = _hashes(items)
+        order = np.argsort(hashes)
+        ordered = hashes[order]
+        waiting = np.ones(len(items), dtype=bool)
+        for stored, rows in self._shards(key, with_rows=True):
+            # An item may stand at several positions, such as two nodes with one text.
+            starts, ends = (np.searchsorted(ordered, stored, side) for side in ("left", "right"))
+            positions = np.concatenate([order[a:b] for a, b in zip(starts, ends, strict=True)])
+            sources = np.repeat(np.arange(len(stored)), ends - starts)
+            new = waiting[positions]
+            waiting[positions] = False
+            yield positions[new], rows[sources[new]]
+        if waiting.any():
+            raise OSError(f"Shards in {self.root / key} were lost or damaged. Start again.")
+
+    def _shards(self, key: str, with_rows: bool) -> Iterator[tuple[np.ndarray, Any]]:
+        # Oldest first, so that an item which was computed again keeps its first result.
+        paths = sorted((self.root / key).glob("*.npz"), key=lambda p: (p.stat().st_mtime_ns, p))
+        for path in paths:
+            try:
+                with np.load(path) as shard:
+                    content = shard["items"], shard["rows"] if with_rows else None
+            except (zipfile.BadZipFile, EOFError, ValueError):
+                path.unlink(missing_ok=True)
+            else:
+                yield content
+
+
+def _hashes(items: Sequence[Item]) -> np.ndarray:
+    return hash_each("".join(f"{len(text)}:{text}" for text in item) for item in items)

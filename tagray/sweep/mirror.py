@@ -1,0 +1,222 @@
+"""MLflow as a mirror of the run store: an experiment per study, a parent run per grid point."""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag, ViewType
+
+from tagray.console import console
+from tagray.hashing import digest
+from tagray.report.results import settings_text
+from tagray.store.records import GridPoint, Manifest, Record, RunSpec
+from tagray.store.runs import RunStore, under
+
+_SYNC_EVERY_S = 5
+_PARENT = "mlflow.parentRunId"
+# Without it, the UI opens an experiment on a page for generative AI that shows no runs.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_RUN_ID, _POINT_ID, _MIRRORED, _WEIGHTS = (
+    f"tagray.{name}" for name in ("run_id", "point_id", "finished_at", "weights")
+)
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
+
+
+def how_to_open(url: str) -> str:
+    served = tracking_uri().startswith("http")
+    return f"MLflow: {url}" if served else f"MLflow: run `mlflow ui`, then open {url}"
+
+
+class Mirror:
+    """Brings MLflow up to date with a study's records. Doing so twice changes nothing."""
+
+    def __init__(self, store: RunStore, manifest: Manifest) -> None:
+        self.store, self.manifest, self.uri = store, manifest, tracking_uri()
+        self.points = {run[0]: point for point in manifest.points for run in point.runs}
+        self.experiment_id: str | None = None
+        self.known: dict[str, tuple[str, dict[str, str]]] = {}
+        """MLflow's id and tags, by our id of the run or of the grid point."""
+        self.listed_at_ms = 0
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+
+    @property
+    def url(self) -> str | None:
+        if self.experiment_id is None:
+            return None
+        server = self.uri if self.uri.startswith("http") else "http://127.0.0.1:5000"
+        return f"{_without_password(server).rstrip('/')}/#/experiments/{self.experiment_id}/runs"
+
+    def sync(self, run_ids: Iterable[str], winners: Iterable[str] = ()) -> None:
+        """Mirror those of these runs that are stored, and attach the winners' weights."""
+        with self._lock():
+            client = MlflowClient(self.uri)
+            self._list_runs(client)
+            for run_id, record in self.store.records(run_ids).items():
+                if self._tag(run_id, _MIRRORED) != record.finished_at.isoformat():
+                    self._log(client, record)
+            for run_id in winners:
+                weights = self.store.weights_file(run_id)
+                if weights.exists() and not self._tag(run_id, _WEIGHTS):
+                    for path in (weights, self.store.record_file(run_id)):
+                        client.log_artifact(self.known[run_id][0], str(path), "model")
+                    self._set_tag(client, run_id, _WEIGHTS, f"model/{weights.name}")
+
+    def try_sync(self, run_ids: Iterable[str], winners: Iterable[str] = ()) -> bool:
+        try:
+            self.sync(run_ids, winners)
+        except Exception as error:
+            reason = _without_password(str(error).strip().partition("\n")[0])[:300]
+            console.print(
+                f"MLflow was not updated ({reason}). The runs are safe in {self.store.root}, "
+                "and `tagray sync` mirrors them later."
+            )
+            return False
+        return True
+
+    @contextmanager
+    def live(self) -> Iterator[list[str]]:
+        """Yield a list for the ids of ended runs, which a thread mirrors off the training path."""
+        ended: list[str] = []
+        stop = threading.Event()
+
+        def follow() -> None:
+            mirrored = 0
+            while not stop.wait(_SYNC_EVERY_S):
+                new = ended[mirrored:]
+                if new and not self.try_sync(new):
+                    return
+                mirrored += len(new)
+
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield ended
+        finally:
+            stop.set()
+        thread.join()
+
+    def _lock(self) -> AbstractContextManager[Any]:
+        """One writer at a time: SQLite fails when two processes create one database."""
+        if self.uri.startswith("sqlite:///"):
+            return FileLock(self.uri.removeprefix("sqlite:///").partition("?")[0] + ".lock")
+        return FileLock(self.store.root / "mlflow.lock")
+
+    def _list_runs(self, client: MlflowClient) -> None:
+        """Learn of the runs made since the last look, perhaps by another sweep."""
+        if self.experiment_id is None:
+            experiment = client.get_experiment_by_name(self.manifest.name)
+            if experiment and experiment.lifecycle_stage == "deleted":
+                client.restore_experiment(experiment.experiment_id)
+            self.experiment_id = (
+                experiment.experiment_id
+                if experiment
+                else client.create_experiment(self.manifest.name, tags=_EXPERIMENT_TAGS)
+            )
+        since, now, page = self.listed_at_ms, _now_ms(), None
+        while True:
+            runs = client.search_runs(
+                [self.experiment_id],
+                f"start_time >= {since}",
+                ViewType.ACTIVE_ONLY,
+                page_token=page,
+            )
+            for run in runs:
+                if key := run.data.tags.get(_RUN_ID) or run.data.tags.get(_POINT_ID):
+                    self.known[key] = run.info.run_id, dict(run.data.tags)
+            if not (page := runs.token):
+                break
+        self.listed_at_ms = now
+
+    def _log(self, client: MlflowClient, record: Record) -> None:
+        spec, point = record.spec, self.points[record.spec.run_id]
+        if spec.run_id not in self.known:
+            parent = self._parent(client, spec, point)
+            name = f"{_point_name(point)} · ratio {spec.ratio} · seed {spec.seed}"
+            self._create(client, spec.run_id, name, {_RUN_ID: spec.run_id, _PARENT: parent})
+        mlflow_id = self.known[spec.run_id][0]
+        tags = {f"version.{name}": version for name, version in record.versions.items()}
+        tags |= {"tagray.data_fingerprint": spec.graph, "tagray.status": record.status}
+        if record.error or self._tag(spec.run_id, _MIRRORED):  # A retry clears the old error.
+            tags["tagray.error"] = (record.error or "")[:2000]
+        if record.costs:
+            tags["tagray.device"] = record.costs.device
+        client.log_batch(
+            mlflow_id,
+            metrics=self._metrics(record),
+            params=_params(spec, seed=spec.seed, ratio=spec.ratio),
+            tags=[RunTag(key, value) for key, value in tags.items()],
+        )
+        client.set_terminated(mlflow_id, "FINISHED" if record.status == "done" else "FAILED")
+        # Last, so that a run which a crash left half written is written again.
+        self._set_tag(client, spec.run_id, _MIRRORED, record.finished_at.isoformat())
+
+    def _parent(self, client: MlflowClient, spec: RunSpec, point: GridPoint) -> str:
+        key = digest(spec.graph, spec.model, spec.text, spec.params, spec.split)
+        if key not in self.known:
+            self._create(client, key, _point_name(point), {_POINT_ID: key})
+        mlflow_id = self.known[key][0]
+        if not self._tag(key, _MIRRORED):
+            client.log_batch(mlflow_id, params=_params(spec))
+            client.set_terminated(mlflow_id)
+            self._set_tag(client, key, _MIRRORED, self.manifest.started_at.isoformat())
+        return mlflow_id
+
+    def _metrics(self, record: Record) -> list[Metric]:
+        if record.costs is None:
+            return []
+        # The record's own time, because MLflow drops a repeated metric only if that is equal too.
+        at = int(record.finished_at.timestamp() * 1000)
+        final = record.scores | record.costs.model_dump(exclude={"device"})
+        final |= {"epochs": record.epochs, "best_epoch": record.best_epoch}
+        curves = under("curve.", self.store.outputs(record.spec.run_id))
+        return [Metric(name, value, at, 0) for name, value in final.items()] + [
+            Metric(f"curve/{name}", value, at + epoch, epoch)
+            for name, curve in curves.items()
+            for epoch, value in enumerate(curve.tolist(), start=1)
+        ]
+
+    def _create(self, client: MlflowClient, key: str, name: str, tags: dict[str, str]) -> None:
+        assert self.experiment_id is not None
+        run = client.create_run(self.experiment_id, tags=tags, run_name=name[:250])
+        self.known[key] = run.info.run_id, tags
+
+    def _tag(self, key: str, name: str) -> str | None:
+        return self.known[key][1].get(name) if key in self.known else None
+
+    def _set_tag(self, client: MlflowClient, key: str, name: str, value: str) -> None:
+        mlflow_id, tags = self.known[key]
+        client.set_tag(mlflow_id, name, value)
+        tags[name] = value
+
+
+def _point_name(point: GridPoint) -> str:
+    settings = settings_text(point.compared | point.tuned)
+    return " · ".join(filter(None, [point.model, point.dataset, point.text_model, settings]))
+
+
+def _params(spec: RunSpec, **more: Any) -> list[Param]:
+    params = {"model": spec.model, "dataset": spec.dataset, "text_model": spec.text_model}
+    params |= {"split": spec.split, **spec.params, **more}
+    if lm := spec.text.lm:
+        params |= {"lm_revision": lm.revision, "precision": lm.precision}
+        params["max_tokens"] = str(spec.text.max_tokens)
+    return [Param(key, str(value)) for key, value in params.items()]
+
+
+def _without_password(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
+
+
+def _now_ms() -> int:
+    return int(time.time() * 1000)

@@ -1,0 +1,34 @@
+"""How much of the machines a stage worker or a trial gets."""
+
+from tagray.store.cache import StageCache
+from tagray.sweep.cluster import Machines
+from tagray.training.trial import Trial
+
+_GIB = 1 << 30
+_CORES_PER_MODEL = 8
+
+
+def stage_workers(machines: Machines, model_bytes: int) -> tuple[int, dict[str, int]]:
+    """How many workers hold a copy of the language model, and the Ray options of each."""
+    if machines.gpus:
+        return machines.gpus, {"num_gpus": 1, "num_cpus": min(1, machines.cpus // machines.gpus)}
+    # A model's matrix products scale well over a few cores, and each copy costs memory.
+    fitting = machines.node_memory // (2 * model_bytes + _GIB)
+    cpus = machines.node_cpus // max(1, min(machines.node_cpus // _CORES_PER_MODEL, fitting))
+    return machines.cpus // cpus, {"num_cpus": cpus}
+
+
+def trial_resources(
+    trial: Trial, machines: Machines, cache: StageCache, planned_runs: int
+) -> dict[str, float]:
+    """A graph model uses one core best, and only part of a GPU unless its inputs are large.
+
+    Cores go by the runs planned, not by those left, since the number of threads affects rounding.
+    """
+    input_bytes = sum(cache[stage].size_bytes() for stage in trial.inputs.stages)
+    memory = min(_GIB // 2 + input_bytes, machines.node_memory)
+    if machines.gpus:
+        share = trial.method.gpu_share if input_bytes < _GIB else 1
+        return {"CPU": 1, "GPU": share, "memory": memory}
+    cpus = min(max(1, machines.cpus // planned_runs), machines.node_cpus)
+    return {"CPU": cpus, "memory": memory}

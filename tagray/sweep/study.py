@@ -1,0 +1,92 @@
+"""A study as the user declares it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tagray.data.graph import SplitKind
+    from tagray.data.splits import Ratio
+    from tagray.lm.checkpoint import Precision
+    from tagray.report.results import Results
+    from tagray.store.records import Metric
+    from tagray.training.trial import ExecutorKind
+
+_LISTS = ("models", "datasets", "lms", "features", "seeds", "ratios")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """Methods x datasets x text models x grid points x seeds x ratios.
+
+    The fields mirror the options of `tagray run`, which docs/studies.md describes. A single value
+    may stand for a list of one.
+    """
+
+    models: Sequence[str]
+    name: str | None = None
+    datasets: Sequence[Any] = ("scipy",)
+    """Names, paths, or whatever `tagray.load_graph` takes."""
+    lms: Sequence[str] = ()
+    features: Sequence[str] = ()
+    writer: str | None = None
+    precision: "Precision | None" = None
+    max_tokens: int | None = None
+    seeds: Sequence[int] = (0, 1, 2, 3, 4)
+    ratios: "Sequence[Ratio]" = ("all",)
+    split: "SplitKind | None" = None
+    grid: Mapping[str, Any] = field(default_factory=dict)
+    """Tuned axes, as `--set` gives them."""
+    compare: Mapping[str, Any] = field(default_factory=dict)
+    tune: bool = False
+    metric: "Metric" = "accuracy"
+    executor: "ExecutorKind" = "auto"
+    out: str | Path = "results"
+    ratios_on_own_split: bool = True
+    """A script's ratios were meant for random splits, so `main` turns this off for them."""
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            object.__setattr__(self, name, _listed(getattr(self, name)))
+        for name in ("grid", "compare"):
+            axes = {key: _listed(values) for key, values in getattr(self, name).items()}
+            object.__setattr__(self, name, axes)
+
+    def run(self) -> "Results":
+        """Train what the store lacks, and return the runs and the table."""
+        from tagray.sweep.driver import run_study
+
+        return run_study(self)
+
+    def main(self) -> None:
+        """Run as a script, whose command-line options override this declaration."""
+        from tagray.cli.run import run_script
+
+        run_script(replace(self, ratios_on_own_split=False))
+
+    def overridden(self, **options: Any) -> "Study":
+        """With these fields replaced. Axes replace those of the same key, and keep the rest."""
+        study = replace(self, **options)
+        given = {**options.get("grid", {}), **options.get("compare", {})}
+
+        def stands(axis: str) -> bool:
+            owner, _, key = axis.rpartition(".")
+            return axis not in given and key not in given and owner in ("", *study.models)
+
+        def merged(name: str) -> dict[str, Any]:
+            kept = {axis: values for axis, values in getattr(self, name).items() if stands(axis)}
+            return kept | options.get(name, {})
+
+        return replace(
+            study,
+            grid=merged("grid"),
+            compare=merged("compare"),
+            ratios_on_own_split=self.ratios_on_own_split or "ratios" in options,
+        )
+
+
+def _listed(value: Any) -> list[Any]:
+    if type(value).__module__ == "numpy":
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple | range) else [value]

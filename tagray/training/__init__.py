@@ -1,0 +1,1 @@
+"""The graph loop and its two executors."""

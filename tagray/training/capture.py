@@ -1,0 +1,50 @@
+"""Replaying a function of fixed shapes as a CUDA graph."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+_WARM_UP_CALLS = 3
+
+
+class Captured:
+    """Wraps function(constants, *tensors), and captures it once for each set of shapes.
+
+    The function may not read a tensor's values on the host. Its warm-up calls are real ones, and
+    capturing runs nothing, so an optimiser step is still taken exactly once a call.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+        self.function, self.enabled = function, device.type == "cuda"
+        self.calls: Counter[Hashable] = Counter()
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        if self.enabled:
+            self.stream = torch.cuda.Stream()
+
+    def __call__(self, constants: Hashable, *tensors: Tensor) -> Tensor:
+        if not self.enabled:
+            return self.function(constants, *tensors)
+        shapes = (constants, *(tensor.shape for tensor in tensors))
+        self.calls[shapes] += 1
+        if self.calls[shapes] <= _WARM_UP_CALLS:
+            return self._warm_up(constants, tensors)
+        if shapes not in self.graphs:
+            graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                output = self.function(constants, *inputs)
+            self.graphs[shapes] = graph, inputs, output
+        graph, inputs, output = self.graphs[shapes]
+        for slot, tensor in zip(inputs, tensors, strict=True):
+            slot.copy_(tensor)
+        graph.replay()
+        return output.clone()
+
+    def _warm_up(self, constants: Hashable, tensors: tuple[Tensor, ...]) -> Tensor:
+        # On the stream that will capture, so that libraries set up their workspaces for it now.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            output = self.function(constants, *tensors)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return output

@@ -1,0 +1,121 @@
+"""The training loop of every graph method, whichever executor runs its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tagray.training.evaluation import Evaluator, all_logits
+from tagray.training.executor import Executor
+from tagray.training.method import Method, TrainConfig
+from tagray.training.plain import PlainExecutor
+from tagray.training.schedule import Schedule
+from tagray.training.scores import scores
+from tagray.training.stacked import StackedExecutor
+from tagray.training.tensors import GraphTensors
+
+VERSION = 1
+"""Part of every run's id. Raise it when the golden losses in the tests change."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One run at its best epoch."""
+
+    logits: Tensor
+    """[nodes, classes]"""
+    weights: dict[str, Tensor]
+    curves: dict[str, np.ndarray]
+    """train_loss and each validation score, an entry per epoch."""
+    best_epoch: int
+    diverged: bool
+
+
+class EarlyStopper:
+    """Holds the validation labels, and each run's best weights up to the epoch it stops at."""
+
+    def __init__(self, executor: Executor, nodes: np.ndarray, labels: np.ndarray) -> None:
+        self.config: TrainConfig = executor.model.config
+        self.evaluate = Evaluator(executor.model, executor.graph, nodes, executor.forward)
+        self.labels = torch.from_numpy(labels).to(executor.graph.device)
+        self.live_weights = executor.weights
+        self.best_weights = {name: value.clone() for name, value in executor.weights.items()}
+        self.best_score = self.labels.new_full((len(nodes),), -torch.inf, dtype=torch.float64)
+        self.best_loss = -self.best_score
+        self.best_epoch = self.labels.new_zeros(len(nodes))
+        self.epochs = torch.zeros_like(self.best_epoch)
+        self.running = torch.ones_like(self.best_epoch, dtype=torch.bool)
+        self.diverged = ~self.running
+        self.history: list[dict[str, Tensor]] = []
+
+    def update(self, train_loss: Tensor) -> None:
+        val = scores(self.evaluate(), self.labels)
+        self.history.append({"train_loss": train_loss} | {f"val_{k}": v for k, v in val.items()})
+        loss, stop_on = val["loss"], self.config.stop_on
+        score = -loss if stop_on == "loss" else val[stop_on.replace("-", "_")]
+        self.epochs += self.running
+        self.diverged |= self.running & ~(train_loss + loss).isfinite()
+        self.running &= ~self.diverged
+
+        tie_won = (score == self.best_score) & (loss < self.best_loss)
+        improved = self.running & ((score > self.best_score) | tie_won)
+        self.best_score = score.where(improved, self.best_score)
+        self.best_loss = loss.where(improved, self.best_loss)
+        self.best_epoch = self.epochs.where(improved, self.best_epoch)
+        for name, best in self.best_weights.items():
+            runs = improved.view(-1, *[1] * (best.dim() - 1))
+            torch.where(runs, self.live_weights[name], best, out=best)
+        self.running &= self.epochs - self.best_epoch < self.config.patience
+
+    def restore_best(self) -> None:
+        for name, best in self.best_weights.items():
+            self.live_weights[name].copy_(best)
+
+    def curves(self, run: int) -> dict[str, np.ndarray]:
+        epochs = self.history[: int(self.epochs[run])]
+        return {k: torch.stack([e[k][run] for e in epochs]).cpu().numpy() for k in epochs[0]}
+
+
+def fit(executor: Executor, val_nodes: np.ndarray, val_labels: np.ndarray) -> list[Fit]:
+    """Train until each run has stopped. val_nodes and val_labels: [runs, count]."""
+    stopper = EarlyStopper(executor, val_nodes, val_labels)
+    for epoch in range(executor.model.config.epochs):
+        stopper.update(executor.train_epoch(epoch))
+        if not stopper.running.any():
+            break
+    stopper.restore_best()
+    stacked_logits = all_logits(executor.model, executor.graph, executor.forward, len(val_nodes))
+    return [
+        Fit(
+            logits=logits,
+            weights={name: value[run].cpu().clone() for name, value in executor.weights.items()},
+            curves=stopper.curves(run),
+            best_epoch=int(stopper.best_epoch[run]),
+            diverged=bool(stopper.diverged[run] | ~logits.isfinite().all()),
+        )
+        for run, logits in enumerate(stacked_logits)
+    ]
+
+
+def new_model(method: type[Method], config: TrainConfig, graph: GraphTensors, seed: int) -> Method:
+    """Initialised on the CPU, so that a seed gives the same weights on every device."""
+    torch.manual_seed(seed)
+    model = method(config, graph.sizes)
+    model.load_state_dict(model.state_dict() | graph.pretrained)
+    return model.to(graph.device, graph.dtype)
+
+
+def new_executor(
+    method: type[Method],
+    config: TrainConfig,
+    graph: GraphTensors,
+    schedules: Sequence[Schedule],
+    stacked: bool,
+) -> Executor:
+    models = [new_model(method, config, graph, schedule.seed) for schedule in schedules]
+    if stacked:
+        return StackedExecutor(models, graph, schedules)
+    [model], [schedule] = models, schedules
+    return PlainExecutor(model, graph, schedule)

@@ -1,0 +1,157 @@
+"""A trial: one grid point's runs, trained, scored and stored. It knows nothing of Ray."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from tagray.data.graph import TextGraph
+from tagray.data.splits import Split, draw_split
+from tagray.devices import PeakMemory, default_device, device_name, is_out_of_memory
+from tagray.stages.fitted import fitted_arrays
+from tagray.store.cache import StageCache
+from tagray.store.records import Costs, Record, RunSpec
+from tagray.store.runs import RunStore
+from tagray.training import loop
+from tagray.training.executor import Executor
+from tagray.training.loop import Fit
+from tagray.training.method import Method, TrainConfig
+from tagray.training.schedule import Schedule
+from tagray.training.scores import scores
+from tagray.training.tensors import GraphTensors, Inputs
+
+ExecutorKind = Literal["auto", "plain", "stacked"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Runs that differ only in seed and ratio, and read the same stages."""
+
+    method: type[Method]
+    config: TrainConfig
+    graph: TextGraph
+    inputs: Inputs
+    runs: Sequence[RunSpec]
+
+
+def run_trial(
+    trial: Trial, cache: StageCache, store: RunStore, executor: ExecutorKind = "auto"
+) -> Iterator[Sequence[RunSpec]]:
+    """Yield the trial's runs, a group at a time, once their records are stored."""
+    try:
+        trainer = Trainer(trial, cache, executor)
+    except Exception as error:
+        store.add_failures(trial.runs, error)
+        yield trial.runs
+        return
+    for group in trainer.groups():
+        trainer.train(group, store)
+        yield group
+
+
+class Trainer:
+    """Fits a trial's runs on this process's device."""
+
+    def __init__(self, trial: Trial, cache: StageCache, executor: ExecutorKind = "auto") -> None:
+        self.trial, device = trial, default_device()
+        wanted = executor == "stacked" or (executor == "auto" and device.type == "cuda")
+        self.stacked = wanted and trial.method.stackable
+        # Sparse rows have no fixed shape, which the mini-batches of a stack need.
+        sparse = trial.method.sparse_input and not (self.stacked and trial.config.batch_size)
+        self.tensors = GraphTensors(trial.inputs, cache, device, sparse=sparse)
+        self.fitted = fitted_arrays(trial.inputs.stages, cache)
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+    def split(self, run: RunSpec) -> Split:
+        return draw_split(self.trial.graph, run.split, run.seed).at(run.ratio)
+
+    def schedule(self, run: RunSpec, nodes: np.ndarray) -> Schedule:
+        graph = self.trial.graph
+        batch_size = self.trial.config.batch_size
+        return Schedule(run.seed, nodes, graph.labels[nodes], graph.num_nodes, batch_size)
+
+    def executor(self, schedules: Sequence[Schedule]) -> Executor:
+        method, config = self.trial.method, self.trial.config
+        return loop.new_executor(method, config, self.tensors, schedules, self.stacked)
+
+    def groups(self) -> list[list[RunSpec]]:
+        """The runs, in the groups that are trained at once."""
+        if not self.stacked:
+            return [[run] for run in self.trial.runs]
+        by_shape = defaultdict(list)
+        for run in self.trial.runs:
+            split = self.split(run)
+            by_shape[self.schedule(run, split.train).steps, len(split.val)].append(run)
+        return list(by_shape.values())
+
+    def train(self, runs: Sequence[RunSpec], store: RunStore) -> None:
+        """Store a record for each run of a group. A stack that does not fit is cut in two."""
+        try:
+            results = list(self.fit(runs))
+        except Exception as error:
+            if len(runs) == 1 or not is_out_of_memory(error):
+                store.add_failures(runs, error)
+                return
+        else:
+            for result in results:
+                self._store(store, *result)
+            return
+        # Outside the handler, whose traceback would keep the stack in memory.
+        self.train(runs[::2], store)
+        self.train(runs[1::2], store)
+
+    def fit(self, runs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Split, Fit, Costs]]:
+        device = self.tensors.device
+        started, memory = time.perf_counter(), PeakMemory(device)
+        splits = [self.split(run) for run in runs]
+        schedules = [self.schedule(run, s.train) for run, s in zip(runs, splits, strict=True)]
+        executor = self.executor(schedules)
+        val = np.stack([split.val for split in splits])
+        fits = loop.fit(executor, val, self.trial.graph.labels[val])
+        costs = Costs(
+            seconds=(time.perf_counter() - started) / len(runs),
+            stack_size=len(runs),
+            device=device_name(device),
+            peak_memory_mb=memory.megabytes(),
+            trainable_parameters=sum(
+                p.numel() for p in executor.model.parameters() if p.requires_grad
+            ),
+        )
+        return zip(runs, splits, fits, [costs] * len(runs), strict=True)
+
+    def _store(self, store: RunStore, run: RunSpec, split: Split, best: Fit, costs: Costs) -> None:
+        epochs = len(best.curves["train_loss"])
+        if best.diverged:
+            store.add_failures([run], f"Diverged: the loss was not finite in epoch {epochs}")
+            return
+        labels = torch.tensor(self.trial.graph.labels)
+        # The only place that reads test labels.
+        results = {
+            f"{part}_{name}": float(value)
+            for part, nodes in (("val", split.val), ("test", split.test))
+            for name, value in scores(best.logits[nodes], labels[nodes]).items()
+        }
+        store.add_run(
+            Record(
+                spec=run,
+                status="done",
+                scores=results,
+                epochs=epochs,
+                best_epoch=best.best_epoch,
+                costs=costs,
+            ),
+            outputs={
+                "probabilities": best.logits.softmax(-1).numpy(),
+                **{part: getattr(split, part) for part in ("train", "val", "test")},
+                **{f"curve.{name}": curve for name, curve in best.curves.items()},
+            },
+            weights=self.saved(best),
+        )
+
+    def saved(self, best: Fit) -> dict[str, np.ndarray]:
+        """All that labelling a new graph needs: the weights, the vocabulary and the scalers."""
+        return {f"model.{k}": v.numpy() for k, v in best.weights.items()} | self.fitted

@@ -1,0 +1,156 @@
+"""Small graphs, tiny models, and studies that train in the test's own process."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from tagray import Study
+from tagray.data.graph import TextGraph, undirected
+from tagray.data.splits import draw_split
+from tagray.files import cache_root
+from tagray.lm.checkpoint import Checkpoint, current_revision
+from tagray.models import find_method
+from tagray.report.results import Results, prune_weights
+from tagray.store.cache import StageCache
+from tagray.sweep.plan import plan_study, stages_of
+from tagray.training.schedule import Schedule
+from tagray.training.tensors import GraphTensors
+from tagray.training.trial import run_trial
+
+ROOT = Path(__file__).parents[1]
+TOPICS = {
+    "birds": ["wing", "feather", "nest", "beak", "egg", "flight"],
+    "boats": ["hull", "sail", "anchor", "deck", "mast", "harbour"],
+    "bread": ["flour", "yeast", "oven", "crust", "dough", "loaf"],
+}
+COMMON = ["small", "large", "old", "new", "red", "green", "quick", "slow"]
+# What makes each method quick on the toy graph.
+SMALL = {
+    "sheaformer": {
+        **{"stalk": 2, "channels": 8, "edge_width": 4, "fusion_width": 8, "fanout": 4},
+        **{"relation_tokens": 3, "pretrain_epochs": 1, "pretrain_tokens": 4},
+        **{"lr": 0.01, "batch_size": 16},
+    }
+}
+
+
+def toy_graph(num_nodes=90, seed=0, noise=0.0):
+    """Texts and edges both hint at the label. `noise` is the share of texts on another topic."""
+    random = np.random.RandomState(seed)
+    labels = np.arange(num_nodes) % len(TOPICS)
+    topics = np.where(random.rand(num_nodes) < noise, random.permutation(labels), labels)
+    words = list(TOPICS.values())
+    texts = [
+        " ".join([*random.choice(words[topic], random.randint(3, 9)), *random.choice(COMMON, 3)])
+        for topic in topics
+    ]
+    pairs = random.randint(num_nodes - 3, size=(5 * num_nodes, 2))  # The last three are isolated.
+    kept = (labels[pairs[:, 0]] == labels[pairs[:, 1]]) | (random.rand(len(pairs)) < 0.05)
+    ids = [f"n{node}" for node in range(num_nodes)]
+    return TextGraph("toy", ids, texts, labels, tuple(TOPICS), undirected(pairs[kept]))
+
+
+def frames(graph):
+    ids = np.array(graph.ids)
+    labels = np.array([*graph.classes, ""])[graph.labels]
+    nodes = pd.DataFrame({"id": ids, "text": graph.texts, "label": labels})
+    return nodes, pd.DataFrame(ids[graph.edges], columns=["source", "target"])
+
+
+def write_folder(graph, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, frame in zip(("nodes", "edges"), frames(graph), strict=True):
+        frame.to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+def save_tiny_model(folder, kind, chat=False, seed=0):
+    """A random model of a real architecture, with a word-level tokenizer."""
+    import tokenizers
+    import transformers
+
+    words = ["<unk>", "<s>", "</s>", "<user>", "<bot>", *COMMON]
+    words += [word for topic, own in TOPICS.items() for word in (topic, *own)]
+    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["<user>", "<bot>"],
+    )
+    if chat:
+        tokenizer.chat_template = "<user> {{ messages[0].content }} <bot> "
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(words), "max_position_embeddings": 640}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.08}
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=64, **sizes)
+    auto = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
+    torch.manual_seed(seed)
+    auto.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def checkpoint(folder, precision="fp32"):
+    return Checkpoint(folder, current_revision(folder), precision)
+
+
+def small_study(model, lm, graph=None, settings=None, **fields):
+    text = {"lms": [lm]} if find_method(model).reads == "lm" else {}
+    grid = SMALL.get(model, {}) | {"epochs": 12} | (settings or {})
+    defaults = {"models": [model], "datasets": [graph or toy_graph()], "seeds": [0], "grid": grid}
+    return Study(**defaults | text | fields)
+
+
+def cache():
+    return StageCache(cache_root())
+
+
+def train_here(study):
+    """What a sweep does, without Ray and MLflow."""
+    plan = plan_study(study)
+    plan.store.add_study(plan.manifest, plan.graphs)
+    pending = plan.pending()
+    cache().build(stages_of(pending))
+    for trial in pending:
+        list(run_trial(trial, cache(), plan.store, study.executor))
+    prune_weights(plan.store, plan.manifest)
+    return Results.of(plan.store, plan.manifest), plan.store
+
+
+def opened(study, dtype=torch.float64, device="cpu", sparse=False):
+    """A study's first trial, and its inputs as tensors."""
+    trial = plan_study(study).trials[0]
+    cache().build(trial.inputs.stages)
+    return trial, GraphTensors(trial.inputs, cache(), torch.device(device), dtype, sparse)
+
+
+def schedule(trial, seed, ratio="all"):
+    graph = trial.graph
+    nodes = draw_split(graph, "random", seed).at(ratio).train
+    return Schedule(seed, nodes, graph.labels[nodes], graph.num_nodes, trial.config.batch_size)
+
+
+def with_labels(graph, nodes, labels):
+    changed = graph.labels.copy()
+    changed[nodes] = labels
+    return replace(graph, labels=changed)
+
+
+def command(*args):
+    return [sys.executable, "-m", "tagray", *map(str, args)]
+
+
+def tagray(*args, status=0):
+    """Run the command as a user would."""
+    done = subprocess.run(command(*args), capture_output=True, text=True, timeout=900)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
