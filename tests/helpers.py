@@ -154,3 +154,15 @@ def tagray(*args, status=0):
     done = subprocess.run(command(*args), capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def mlflow_runs():
+    """The mirrored runs and their parents, from the working folder's database."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    runs = client.search_runs(
+        [experiment.experiment_id for experiment in client.search_experiments()]
+    )
+    children = [run for run in runs if "tagray.run_id" in run.data.tags]
+    return children, [run for run in runs if run not in children]

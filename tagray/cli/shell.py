@@ -1,5 +1,6 @@
 """What every command shares: how it starts, and how it reports a user's mistake."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,6 +27,8 @@ def new_app(help_text: str | None = None) -> typer.Typer:
 
 
 def call(app: typer.Typer, **settings: Any) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Batch jobs often run in an ASCII locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(**settings)
     except (TagrayError, PermissionError) as error:

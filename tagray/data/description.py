@@ -44,7 +44,7 @@ class TableFile(_Part):
 
 class NodeTable(TableFile):
     id: str = "id"
-    text: list[str] = Field(["text"], min_length=1)
+    text: list[str] = Field(default=["text"], min_length=1)
     label: str = "label"
     split: str = "split"
 
@@ -52,7 +52,7 @@ class NodeTable(TableFile):
 class EdgeTable(TableFile):
     source: str = "source"
     target: str = "target"
-    text: list[str] = Field(["text"], min_length=1)
+    text: list[str] = Field(default=["text"], min_length=1)
 
 
 class Class(_Part):

@@ -1,6 +1,7 @@
 """A graph from a table of nodes and a table of edges, with every cell checked."""
 
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -68,25 +69,30 @@ def _node_cells(table: Table, columns: NodeTable, need_labels: bool) -> pd.DataF
 def _labels(
     table: Table, cells: pd.Series, description: Description
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Labels that differ only in case are ambiguous, unless the description lists the classes."""
-    listed = {label.casefold(): label for label in description.classes}
+    """Labels that look alike are ambiguous, unless the description lists the classes."""
+    listed = {_look(label): label for label in description.classes}
     spelling: dict[str, str] = {}
     seen: dict[str, str] = {}
-    for row, label in cells[cells != ""].drop_duplicates().items():
-        folded = label.casefold()
-        if listed and folded not in listed:
+    for row, cell in cells[cells != ""].drop_duplicates().items():
+        label = " ".join(normalize("NFC", cell).split())  # Differences that nobody can see.
+        look = _look(label)
+        if listed and look not in listed:
             raise table.error(row, f"the label {label!r} is not among `classes` in dataset.yaml.")
-        if not listed and seen.setdefault(folded, label) != label:
+        if not listed and seen.setdefault(look, label) != label:
             raise table.error(
                 row,
-                f"the labels {label!r} and {seen[folded]!r} differ only in letter case. Spell "
-                "them alike, or list the classes under `classes` in dataset.yaml.",
+                f"the labels {label!r} and {seen[look]!r} may be one class. Spell them alike, or "
+                "list the classes under `classes` in dataset.yaml.",
             )
-        spelling[label] = label if label in description.classes else listed.get(folded, label)
+        spelling[cell] = label if label in description.classes else listed.get(look, label)
     classes = tuple(sorted(set(spelling.values())))
     position = {label: number for number, label in enumerate(classes)}
     numbers = {"": UNLABELLED} | {label: position[name] for label, name in spelling.items()}
     return cells.map(numbers).to_numpy(dtype=np.int64), classes
+
+
+def _look(label: str) -> str:
+    return " ".join(normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def _own_splits(table: Table, cells: pd.Series) -> np.ndarray | None:

@@ -46,8 +46,7 @@ def read_pt(path: Path, name: str) -> TextGraph:
 def read_attributes(path: Path) -> dict[str, Any]:
     """What a saved dict or PyG `Data` holds. An `adj_t` becomes an `edge_index`."""
     try:
-        with torch.serialization.safe_globals([*((_Inert, n) for n in _CONTAINERS), *_NUMPY]):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = _load(path)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)|but got <class '(.*?)'", str(error))
         if not culprit:
@@ -67,6 +66,18 @@ def read_attributes(path: Path) -> dict[str, Any]:
     if saved.get("edge_index") is None and saved.get("adj_t") is not None:
         saved["edge_index"] = _edge_index(saved["adj_t"])
     return saved
+
+
+def _load(path: Path) -> Any:
+    """Allow our list alone, whatever other libraries have told torch to trust."""
+    serialization = torch.serialization
+    trusted = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        with serialization.safe_globals([*((_Inert, name) for name in _CONTAINERS), *_NUMPY]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    finally:
+        serialization.add_safe_globals(trusted)
 
 
 def _edge_index(adjacency: Any) -> torch.Tensor:

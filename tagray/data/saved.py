@@ -26,4 +26,4 @@ def read_graph(folder: Path) -> TextGraph:
     values = json.loads(gzip.decompress((folder / "graph.json.gz").read_bytes()))
     for name in ("classes", "class_names", "class_descriptions"):
         values[name] = values[name] and tuple(values[name])
-    return TextGraph(**values, **load_file(folder / "arrays.safetensors"))
+    return TextGraph(**values | load_file(folder / "arrays.safetensors"))

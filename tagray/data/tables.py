@@ -34,11 +34,14 @@ class Table:
 
     place: str
     cells: pd.DataFrame
+    header_row: int | None = None
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, place: str, first_row: int = 1) -> "Table":
-        frame = frame.set_axis(range(first_row, first_row + len(frame)))
-        return cls(place, frame.set_axis([_text(name) for name in frame.columns], axis=1))
+    def of(cls, frame: pd.DataFrame, place: str, header_row: int | None = None) -> "Table":
+        frame = frame.set_axis(pd.RangeIndex(len(frame)) + (header_row or 0) + 1)
+        return cls(
+            place, frame.set_axis([_text(name) for name in frame.columns], axis=1), header_row
+        )
 
     def __contains__(self, name: str) -> bool:
         return _fold(name) in map(_fold, self.cells.columns)
@@ -48,18 +51,19 @@ class Table:
         names = list(self.cells.columns)
         found = [i for i, other in enumerate(names) if _fold(other) == _fold(name)]
         if len(found) > 1:
-            raise TagrayError(f"{self.place} has {len(found)} columns named {name!r}. Keep one.")
+            raise self.error(self.header_row, f"{len(found)} columns named {name!r}. Keep one.")
         if not found:
-            raise TagrayError(
-                f"{self.place} has no column {name!r}: its header holds "
+            raise self.error(
+                self.header_row,
+                f"no column {name!r}. The header holds "
                 f"{', '.join(repr(n[:40]) for n in names[:20])}. Rename a column, or say in "
-                "dataset.yaml which one to use."
+                "dataset.yaml which one to use.",
             )
         column = self.cells.iloc[:, found[0]]
         return pd.Series([_text(cell) for cell in column.tolist()], column.index, dtype=object)
 
     def error(self, row: Any, message: str) -> TagrayError:
-        return TagrayError(f"{self.place}, row {row}: {message}")
+        return TagrayError(f"{self.place}{f', row {row}' if row else ''}: {message}")
 
 
 def read_table(
@@ -139,18 +143,27 @@ def _under_header(rows: list[list[Any]], columns: Sequence[str], place: str) -> 
     if not any(map(any, rows)):
         return Table.of(pd.DataFrame(columns=list(columns)), place)
     _, position = _find_header(rows, columns)
-    header, body = rows[position], pd.DataFrame(rows[position + 1 :], dtype=object)
-    table = Table.of(
-        body.reindex(columns=range(len(header))).set_axis(header, axis=1), place, position + 2
-    )
-    overflow = body.iloc[:, len(header) :].map(_text).astype(bool).any(axis=1)
-    if overflow.any():
-        raise table.error(
-            position + 2 + overflow.idxmax(),
-            f"more cells than the header's {len(header)}. Put quotes around a text that holds "
-            "the separator.",
+    header, body = rows[position], rows[position + 1 :]
+    width = len(header)
+    for index in [index for index, row in enumerate(body) if len(row) != width]:
+        if problem := _misfit(body[index], header):
+            raise TagrayError(f"{place}, row {position + 2 + index}: {problem}")
+        body[index] = (body[index] + [""] * width)[:width]
+    return Table.of(pd.DataFrame(body, columns=header, dtype=object), place, position + 1)
+
+
+def _misfit(row: list[str], header: list[str]) -> str | None:
+    """What is wrong with a row of another length than the header, beyond empty cells."""
+    cells, width = [cell.strip() for cell in row], len(header)
+    if any(cells[width:]):
+        return f"more cells than the header's {width}. Put quotes around a text with separators."
+    # The start of a row is an id. A phrase there is the rest of a broken line, or a remark.
+    if any(header[len(cells) :]) and any(cells) and (len(cells) == 1 or " " in cells[0]):
+        return (
+            f"fewer cells than the header's {width}, starting {cells[0][:40]!r}. Put quotes "
+            "around a text with line breaks, or remove the row if it is a remark."
         )
-    return table
+    return None
 
 
 def _read_sheets(path: Path, sheet: str | None) -> dict[str, list[list[Any]]]:
@@ -161,7 +174,8 @@ def _read_sheets(path: Path, sheet: str | None) -> dict[str, list[list[Any]]]:
         if sheet is not None and sheet not in book.sheet_names:
             raise unknown(f"sheet of {path}", sheet, book.sheet_names)
         names = [sheet] if sheet else book.sheet_names
-        return {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in names}
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+        return {found.name: found.to_python(skip_empty_area=False) for found in sheets}
     except CalamineError as error:
         raise TagrayError(f"Cannot read {path} as a spreadsheet: {error}") from None
 
@@ -195,7 +209,8 @@ def _fold(name: str) -> str:
 
 def _text(cell: Any) -> str:
     if isinstance(cell, str):
-        return cell.strip()
+        # JSON can hold half of an emoji, which no tokenizer or file would take.
+        return (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
     if isinstance(cell, list | tuple):
         return " ".join(map(_text, cell))
     if pd.isna(cell) is True:

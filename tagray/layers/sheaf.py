@@ -93,8 +93,9 @@ class SheafLayer(nn.Module):
     def forward(self, x: Tensor, edge_attr: Tensor, block: Block) -> Tensor:
         targets = slice(block.num_targets)
         mixed = torch.einsum("ij,njf->nif", self.left, x)
+        own, other = self.maps(x, edge_attr, block)
         # W2 commutes with L, and after it there are fewer nodes to multiply.
-        diffused = sheaf_laplacian(mixed, *self.maps(x, edge_attr, block), block) @ self.right
+        diffused = sheaf_laplacian(mixed, own, other, block) @ self.right
         edges = block.sum_arcs(edge_attr * block.mask[:, None]) * block.scale[targets, None] ** 2
         update = diffused + self.edge_message(edges).view_as(diffused)
         return (1 + self.epsilon.tanh()) * x[targets] - F.elu(update)

@@ -58,7 +58,7 @@ class Encode:
         max_tokens = min(self.max_tokens, self.lm.context_tokens - len(prompt))
         if max_tokens < min(self.max_tokens, _FEWEST_TOKENS):
             raise TagrayError(
-                f"{self.lm.label} reads {self.lm.context_tokens} tokens, and the prompt alone takes "
+                f"{self.lm.label} reads {self.lm.context_tokens} tokens, and the prompt takes "
                 f"{len(prompt)}. Use a model with a longer context, or shorter class names."
             )
         rows = [row or [lm.pad_id] for row in lm.tokenize(texts, max_tokens, special=True)]

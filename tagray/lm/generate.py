@@ -70,8 +70,8 @@ class Generate:
         slot_tokens = min(self.slot_tokens, (room - len(wording)) // slots)
         if slot_tokens < 1:
             raise TagrayError(
-                f"{self.lm.label} reads {self.lm.context_tokens} tokens, which leaves no room for the "
-                f"texts beside the request and {self.new_tokens} new tokens."
+                f"{self.lm.label} reads {self.lm.context_tokens} tokens, which leaves no room "
+                f"for the texts beside the request and {self.new_tokens} new tokens."
             )
         cut = [
             lm.tokenizer.batch_decode(lm.tokenize(texts, slot_tokens))

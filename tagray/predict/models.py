@@ -85,8 +85,8 @@ def _saved_arrays(store: RunStore, spec: RunSpec, trained_on: TextGraph) -> Arra
 
 
 def _check_like(graph: TextGraph, trained_on: TextGraph, spec: RunSpec) -> None:
-    if spec.text.features == "given":
-        width = np.shape(trained_on.features)[1]
+    if spec.text.features == "given" and trained_on.features is not None:
+        width = trained_on.features.shape[1]
         if graph.features is None or graph.features.shape[1] != width:
             raise TagrayError(
                 f"{spec.model} was trained on given vectors of width {width}, which {graph.name} "

@@ -38,7 +38,7 @@ class Scaler(Fitted):
         x = x.reshape(-1, x.shape[-1])
         mean = sum(x[rows].sum(axis=0, dtype=np.float64) for rows in _chunks(x)) / len(x)
         variance = sum(np.square(x[rows] - mean).sum(axis=0) for rows in _chunks(x)) / len(x)
-        out["mean"] = np.float32(mean)
+        out["mean"] = np.asarray(mean, dtype=np.float32)
         out["std"] = np.where(variance > 1e-12, np.sqrt(variance), 1).astype(np.float32)
 
 

@@ -63,7 +63,7 @@ class TextModels:
                 Path(name).name, TextSetup(features="given"), with_features(graph, name)
             )
         if name in _WORD_FEATURES:
-            return TextModel(name, TextSetup(features=name), graph)
+            return TextModel(name, TextSetup.model_validate({"features": name}), graph)
         if "/" not in name and get_close_matches(name.lower(), _WORD_FEATURES, cutoff=0.75):
             raise unknown("features", name, _WORD_FEATURES)
         lm = self._checkpoint(name)

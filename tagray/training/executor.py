@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,8 +32,9 @@ class Executor(ABC):
         model = self.model
         decaying = [p for name, p in parameters.items() if model.decays(name)]
         others = [p for name, p in parameters.items() if not model.decays(name)]
+        groups: list[dict[str, Any]] = [{"params": decaying}, {"params": others, "weight_decay": 0}]
         return torch.optim.Adam(
-            [{"params": decaying}, {"params": others, "weight_decay": 0.0}],
+            groups,
             lr=model.config.lr,
             weight_decay=model.config.weight_decay,
             decoupled_weight_decay=model.decoupled_weight_decay,

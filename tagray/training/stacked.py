@@ -5,6 +5,7 @@ shares those launches among the runs, and a CUDA graph removes most of the rest.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,11 +76,11 @@ class StackedExecutor(Executor):
     ) -> Tensor:
         def one_run(
             state: dict[str, Tensor],
-            tensors: tuple[Tensor, Tensor, Tensor, Tensor],
+            tensors: Any,
             labels: Tensor | None = None,
             noise: Tensor | None = None,
         ) -> Tensor:
-            own_field = Field(*tensors, *counts) if counts else None
+            own_field = Field(*tensors + counts) if counts else None
             batch = Batch(self.graph, self.model.hops, own_field, noise)
             return functional_call(self.entry, state, (batch, labels))
 

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.parametrize("model", REGISTRY)
 # (loop version, method version, training loss in epoch 3). Where the loss changes, stored runs no
 # longer match the code: raise the version of whichever changed, then the figure.
 GOLDEN = {
-    "mlp": (1, 1, 0),
-    "gcn": (1, 1, 0),
+    "mlp": (1, 1, 1.01985),
+    "gcn": (1, 1, 0.97672),
     "sheaformer": (1, 1, 0),
 }
 

@@ -31,7 +31,7 @@ def variations(value):
         for name, old in value:
             yield name, value.model_copy(update={name: next(variations(old))[1]})
     else:
-        yield "", f"{value}x"
+        yield "", f"{value}x" if isinstance(value, str) else (value or 0) + 1
 
 
 def test_changing_any_input_of_a_stage_changes_its_key(lm):

@@ -87,7 +87,7 @@ class Kernels(TorchDispatchMode):
 
 @pytest.mark.parametrize(("model", "settings", "sparse"), CASES)
 def test_steps_can_be_captured(lm, model, settings, sparse):
-    """Steps of one shape launch the same kernels, none of which waits for or copies from the host."""
+    """Steps of one shape launch the same kernels, and none of them involves the host."""
     trial, graph = opened(small_study(model, lm, settings=settings), sparse=sparse)
     schedules = [schedule(trial, seed) for seed in range(3)]
     executor = new_executor(trial.method, trial.config, graph, schedules, stacked=True)

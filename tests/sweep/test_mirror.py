@@ -1,0 +1,72 @@
+import socket
+from dataclasses import replace
+
+import pytest
+from helpers import mlflow_runs, small_study, train_here
+from mlflow import MlflowClient
+
+from tagray.sweep.mirror import Mirror, tracking_uri
+from tagray.training import loop
+
+
+def sync(results, store):
+    mirror = Mirror(store, results.manifest)
+    mirror.sync(results.manifest.run_ids, results.winners["run_id"])
+    return mirror
+
+
+def test_runs_carry_their_record_under_a_parent_per_grid_point(lm):
+    results, store = train_here(small_study("gcn", lm, settings={"lr": [0.01, 0.1]}, seeds=[0, 1]))
+    mirror, client = sync(results, store), MlflowClient(tracking_uri())
+    children, parents = mlflow_runs()
+    assert mirror.url.endswith(f"/#/experiments/{parents[0].info.experiment_id}/runs")
+    assert (len(children), len(parents)) == (4, 2)
+    lr_of_parent = {parent.info.run_id: parent.data.params["lr"] for parent in parents}
+    for run in children:
+        record = store.record(run.data.tags["tagray.run_id"])
+        assert lr_of_parent[run.data.tags["mlflow.parentRunId"]] == str(record.spec.params["lr"])
+        assert (run.data.params["seed"], run.info.status) == (str(record.spec.seed), "FINISHED")
+        assert run.data.metrics["test_accuracy"] == record.scores["test_accuracy"]
+        assert run.data.metrics["seconds"] == record.costs.seconds
+        assert run.data.tags["tagray.data_fingerprint"] == record.spec.graph
+        assert run.data.tags["version.torch"] == record.versions["torch"]
+        curve = [m.value for m in client.get_metric_history(run.info.run_id, "curve/val_loss")]
+        assert curve == store.outputs(record.spec.run_id)["curve.val_loss"].tolist()
+        won = record.spec.run_id in set(results.winners["run_id"])
+        assert len(client.list_artifacts(run.info.run_id, "model")) == 2 * won
+
+
+def test_crashes_retries_and_extensions_leave_each_run_once(lm, monkeypatch):
+    study = small_study("mlp", lm)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "fit", None)
+        sync(*train_here(study))
+    [failed], _ = mlflow_runs()
+    assert failed.info.status == "FAILED"
+
+    extended = train_here(replace(study, seeds=[0, 1]))
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, "set_terminated", None)
+        with pytest.raises(TypeError):
+            sync(*extended)
+    sync(*extended)
+    sync(*extended)
+    children, parents = mlflow_runs()
+    assert ([run.info.status for run in children], len(parents)) == (["FINISHED"] * 2, 1)
+    assert not any(run.data.tags.get("tagray.error") for run in children)
+    history = MlflowClient(tracking_uri()).get_metric_history(failed.info.run_id, "curve/val_loss")
+    assert len(history) == 12
+
+
+def test_a_server_that_is_down_loses_nothing_and_shows_no_password(lm, monkeypatch, capsys):
+    results, store = train_here(small_study("mlp", lm))
+    with socket.socket() as closed, monkeypatch.context() as patch:
+        closed.bind(("127.0.0.1", 0))
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}")
+        patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        assert not Mirror(store, results.manifest).try_sync(results.manifest.run_ids)
+    message = capsys.readouterr().err
+    assert "tagray sync" in message
+    assert "secret" not in message
+    sync(results, store)
+    assert len(mlflow_runs()[0]) == 1
