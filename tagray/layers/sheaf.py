@@ -41,9 +41,9 @@ class RestrictionMaps(nn.Module):
         super().__init__()
         self.kind, self.stalk = kind, stalk
         start = {
-            "diagonal": torch.full((stalk,), 1.5),
+            "diagonal": torch.full((stalk,), 2.0),
             "orthogonal": torch.zeros(stalk * stalk),
-            "general": 1.5 * torch.eye(stalk).flatten(),
+            "general": 2.0 * torch.eye(stalk).flatten(),
         }[kind]
         self.from_nodes = nn.Linear(stalk * channels, 2 * len(start), bias=False)
         self.from_edge = nn.Linear(edge_width, len(start))
@@ -89,6 +89,7 @@ class SheafLayer(nn.Module):
         self.right = nn.Parameter(torch.eye(channels))
         self.epsilon = nn.Parameter(torch.zeros(stalk, 1))
         self.edge_message = nn.Linear(edge_width, stalk * channels, bias=False)
+        nn.init.zeros_(self.edge_message.weight)
 
     def forward(self, x: Tensor, edge_attr: Tensor, block: Block) -> Tensor:
         targets = slice(block.num_targets)

@@ -63,6 +63,25 @@ class Scaled(Stage):
             scaled[rows] = standard / np.linalg.norm(standard, axis=1, keepdims=True).clip(1e-6)
 
 
+@dataclass(frozen=True, eq=False)
+class PrincipalAxes(Stage):
+    """The `count` directions in which scaled vectors vary most, as the start of a named weight."""
+
+    title = "principal axes"
+
+    source: Stage
+    count: int
+    weight: str
+
+    def write(self, out: StageFolder, cache: StageCache) -> None:
+        x = cache[self.source]["x"]
+        scatter = sum((x[rows].T @ x[rows]).astype(np.float64) for rows in _chunks(x))
+        axes = np.linalg.eigh(scatter).eigenvectors.T[::-1][: self.count]
+        # An eigenvector's sign depends on the library, so it is fixed here.
+        axes = axes * np.sign(np.take_along_axis(axes, np.abs(axes).argmax(1, keepdims=True), 1))
+        out[self.weight] = np.pad(axes, [(0, self.count - len(axes)), (0, 0)]).astype(np.float32)
+
+
 def _chunks(x: np.ndarray) -> Iterator[slice]:
     step = max(1, _CHUNK_VALUES // x.shape[1])
     return (slice(start, start + step) for start in range(0, len(x), step))

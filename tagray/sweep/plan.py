@@ -209,6 +209,6 @@ def _point(choice: Choice, trials: list[Trial]) -> GridPoint:
         split=first.split,
         compared=choice.compared,
         tuned=choice.tuned,
-        shared_stage=shared.title if shared else None,
+        shared_stage=shared.title if shared and shared.trains else None,
         runs=[(run.run_id, run.seed, run.ratio) for trial in trials for run in trial.runs],
     )

@@ -31,6 +31,7 @@ class TrainConfig(Settings):
     patience: PositiveInt = 20
     stop_on: Literal["loss", "accuracy", "macro-f1"] = "loss"
     """The validation score that picks the epoch. Ties go to the lower loss."""
+    label_smoothing: Probability = 0.0
     max_grad_norm: PositiveFloat | None = None
 
 
@@ -79,11 +80,14 @@ class Method(nn.Module):
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         """labels: [batch.num_outputs], IGNORED wherever a node is not one to train on."""
-        return cross_entropy(self(batch), labels)
+        return cross_entropy(self(batch), labels, self.config.label_smoothing)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
     """The mean over the rows that are not IGNORED, in a form that vmap batches well."""
     counted = labels != IGNORED
-    chosen = F.log_softmax(logits, -1).gather(-1, labels.clamp(min=0)[..., None]).squeeze(-1)
+    log_probabilities = F.log_softmax(logits, -1)
+    chosen = log_probabilities.gather(-1, labels.clamp(min=0)[..., None]).squeeze(-1)
+    if smoothing:
+        chosen = (1 - smoothing) * chosen + smoothing * log_probabilities.mean(-1)
     return -(chosen * counted).sum(-1) / counted.sum(-1).clamp(min=1)

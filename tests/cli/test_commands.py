@@ -40,13 +40,14 @@ def test_two_spreadsheets_become_predictions_by_the_docs_two_commands(encoder):
 
 def test_reading_a_store_needs_no_torch(lm):
     train_here(small_study("gcn", lm, seeds=[0, 1], ratios=[0.2, "all"]))
-    blocked = "import sys; sys.modules.update(torch=None, ray=None); import tagray.__main__"
+    report = "atexit.register(lambda: print({'torch', 'ray'} & set(sys.modules), file=sys.stderr))"
+    program = f"import atexit, sys; {report}; import tagray.__main__"
 
     def printed(*args):
         done = subprocess.run(
-            [sys.executable, "-c", blocked, *args], capture_output=True, text=True
+            [sys.executable, "-c", program, *args], capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stderr
+        assert (done.returncode, done.stderr.splitlines()[-1]) == (0, "set()"), done.stderr
         return done.stdout
 
     assert "predict" in printed("--help")

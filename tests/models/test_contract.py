@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("model", REGISTRY)
 GOLDEN = {
     "mlp": (1, 1, 1.01985),
     "gcn": (1, 1, 0.97672),
-    "sheaformer": (1, 1, 0),
+    "sheaformer": (1, 1, 0.55044),
 }
 
 

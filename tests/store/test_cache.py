@@ -42,7 +42,7 @@ def test_changing_any_input_of_a_stage_changes_its_key(lm):
         small_study("gcn", lm, graph, features=["tfidf", "given", lm]),
     ]
     stages = in_build_order(s for study in studies for s in stages_of(plan_study(study).trials))
-    assert len({type(stage) for stage in stages}) == 11
+    assert len({type(stage) for stage in stages}) == 12
     for stage in stages:
         for path, changed in variations(stage):
             assert changed.key != stage.key, (stage.title, path)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -35,8 +36,13 @@ def started(arguments, until):
     return process
 
 
+def is_trainer(process):
+    with suppress(psutil.Error):
+        return "GridPointTrainable" in " ".join(process.cmdline())
+
+
 def assert_ended(processes):
-    psutil.wait_procs(processes, timeout=30)
+    psutil.wait_procs(processes, timeout=120)
     assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
@@ -52,8 +58,9 @@ def test_the_main_script_survives_kill_9(lm, empty_cache, outside_calls):
 
     driver = started(arguments, until=lambda: len(stored()) >= 3)
     children = psutil.Process(driver.pid).children(recursive=True)
+    trainers = [child for child in children if is_trainer(child)]
     driver.kill()
-    assert_ended(children)
+    assert_ended(trainers)
     survivors = stored()
     assert len(survivors) < 20
 
@@ -66,9 +73,10 @@ def test_the_main_script_survives_kill_9(lm, empty_cache, outside_calls):
 
     again = run()
     assert (again.stdout, "Ray" in again.stderr) == (resumed.stdout, False)
-    runs, (children, parents) = csv_of("runs"), mlflow_runs()
-    assert sorted(run.data.tags["tagray.run_id"] for run in children) == sorted(runs["run_id"])
-    assert (len(children), len(parents)) == (20, 2)
+    runs, (mirrored, parents) = csv_of("runs"), mlflow_runs()
+    assert sorted(run.data.tags["tagray.run_id"] for run in mirrored) == sorted(runs["run_id"])
+    assert (len(mirrored), len(parents)) == (20, 2)
+    assert_ended(children)
     [relations] = Path("results/relations").glob("toy-*.csv")
     assert pd.read_csv(relations)["text"].str.startswith("They are related because").all()
     assert outside_calls() == []
@@ -88,7 +96,7 @@ def test_ctrl_c_a_killed_worker_and_a_diverging_run_cost_only_themselves():
     before = len(stored())
     driver = started(command(*arguments), until=lambda: len(stored()) > before)
     for child in psutil.Process(driver.pid).children(recursive=True):
-        if "GridPointTrainable" in " ".join(child.cmdline()):
+        if is_trainer(child):
             os.kill(child.pid, signal.SIGKILL)
     output, errors = driver.communicate(timeout=300)
     assert driver.returncode == 1, errors

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from tagray.training import loop
+from tagray.training.method import IGNORED, cross_entropy
 from tagray.training.scores import scores
 
 
@@ -18,6 +19,12 @@ def test_scores_equal_scikit_learns(seed, count):
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predicted))
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
     assert found["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())
+
+
+def test_the_loss_equals_torchs():
+    logits, labels = torch.randn(6, 4), torch.tensor([0, IGNORED, 3, 1, IGNORED, 1])
+    expected = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.2)
+    torch.testing.assert_close(cross_entropy(logits, labels, 0.2), expected)
 
 
 def test_an_epoch_visits_each_training_node_once_in_its_own_order(lm):

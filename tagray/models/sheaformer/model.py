@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from tagray.lm.encode import Encode
 from tagray.lm.generate import Generate
-from tagray.models.sheaformer.adapter import Adapter, Architecture
+from tagray.models.sheaformer.adapter import Adapter, Architecture, standardised
 from tagray.models.sheaformer.pretraining import Pretraining
 from tagray.stages.adjacency import Adjacency
 from tagray.stages.context import Context
 from tagray.stages.text import EdgeStates, GivenRelations, NodeStates, Relations
-from tagray.stages.vectors import Scaler
+from tagray.stages.vectors import PrincipalAxes, Scaler
 from tagray.training.batch import Batch
 from tagray.training.method import Method, Probability, TrainConfig
 from tagray.training.tensors import Inputs, Sizes
@@ -41,14 +41,17 @@ class SheaFormer(Method):
         epochs: PositiveInt = 100
         patience: PositiveInt = 10
         stop_on: Literal["loss", "accuracy", "macro-f1"] = "accuracy"
-        dropout: Probability = 0.5
+        label_smoothing: Probability = 0.2
+        dropout: Probability = 0.7
+        prompt_scale: NonNegativeFloat = 1.0
+        """The length of z, beside about 4 for h."""
         fanout: PositiveInt | None = 10
         """The most neighbours that a node hears from. Other edges get no relation."""
         relation_tokens: PositiveInt = 50
         relation_context: PositiveInt | None = None
         """How many tokens of each text the writer reads. None is `--max-tokens`."""
         pretrain_epochs: NonNegativeInt = 4
-        pretrain_lr: PositiveFloat = 1e-3
+        pretrain_lr: PositiveFloat = 3e-4
         pretrain_tokens: PositiveInt = 16
         pretrain_per_seed: bool = False
 
@@ -67,10 +70,12 @@ class SheaFormer(Method):
         edge_states = EdgeStates(Encode(lm, context.text.max_tokens), relations)
         x = context.scaled("x", states, "mean")
         relation = context.scaled("relation", edge_states, "mean")
+        start = PrincipalAxes(x, config.stalk * config.channels, "adapter.node_in.weight")
         pretraining = Pretraining(
             adjacency=adjacency,
             x=x,
             relation=relation,
+            start=start,
             states=states,
             token_scaler=Scaler("tokens", states, "token_states"),
             architecture=Architecture(**config.model_dump(include=set(Architecture.model_fields))),
@@ -86,7 +91,7 @@ class SheaFormer(Method):
             adjacency,
             nodes={"x": x, "prompted": context.scaled("prompted", states, "prompted")},
             edges={"relation": relation},
-            pretrained=pretraining if config.pretrain_epochs else None,
+            pretrained=pretraining if config.pretrain_epochs else start,
         )
 
     @classmethod
@@ -104,8 +109,8 @@ class SheaFormer(Method):
 
     def forward(self, batch: Batch) -> Tensor:
         h = self.adapter.sheaf(batch, self.config.dropout)
-        fused = self.adapter.fuse(h, batch.node("prompted", outputs_only=True))
-        return self.head(batch.dropout(fused, self.config.dropout))
+        z = self.config.prompt_scale * batch.node("prompted", outputs_only=True)
+        return self.head(standardised(self.adapter.fuse(h, z)))
 
 
 def _relations(

@@ -36,6 +36,7 @@ class Pretraining(Stage):
     adjacency: Adjacency
     x: Stage
     relation: Stage
+    start: Stage
     states: NodeStates
     token_scaler: Stage
     architecture: Architecture
@@ -49,11 +50,12 @@ class Pretraining(Stage):
     def write(self, out: StageFolder, cache: StageCache) -> None:
         from tagray.lm.frozen import load
 
-        inputs = Inputs(self.adjacency, {"x": self.x}, {"relation": self.relation})
+        inputs = Inputs(self.adjacency, {"x": self.x}, {"relation": self.relation}, self.start)
         graph = GraphTensors(inputs, cache, default_device())
         torch.manual_seed(self.seed)
         head = load(self.checkpoint).model.get_output_embeddings()
         model = NextToken(self, graph.sizes, cache, head).to(graph.device)
+        model.load_state_dict(model.state_dict() | graph.pretrained)
         nodes = np.arange(graph.num_nodes)
         schedule = Schedule(self.seed, nodes, nodes * 0, len(nodes), self.schedule.batch_size)
         executor = PlainExecutor(model, graph, schedule)
@@ -75,6 +77,8 @@ class NextToken(Method):
         super().__init__(stage.schedule, sizes)
         self.hops = stage.architecture.num_layers
         self.adapter = Adapter(stage.architecture, sizes)
+        # The fusion's bias. What it learns holds for the whole corpus, so fine-tuning drops it.
+        self.shift = torch.nn.Parameter(torch.zeros(sizes.widths["x"]))
         self.states = cache[stage.states]["token_states"]
         self.next_tokens = cache[stage.states]["next_tokens"]
         self.mean, self.std = (
@@ -89,7 +93,7 @@ class NextToken(Method):
         states = torch.from_numpy(self.states[nodes]).to(device, torch.float32)
         tokens = torch.from_numpy(self.next_tokens[nodes]).to(device)
         h = self.adapter.sheaf(batch, dropout=0)
-        fused = self.adapter.fuse(h[:, None], (states - self.mean) / self.std)
+        fused = self.adapter.fuse(h[:, None], (states - self.mean) / self.std) + self.shift
         real = tokens != NO_TOKEN
         logits = self.head((fused[real] * self.std + self.mean).to(self.head_dtype)).to(device)
         return F.cross_entropy(logits.float(), tokens[real], reduction="sum") / max(len(logits), 1)
