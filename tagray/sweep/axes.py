@@ -21,6 +21,7 @@ MAX_RUNS = 100_000
 class Choice(NamedTuple):
     config: "TrainConfig"
     tuned: dict[str, Any]
+    """Without the axes of one value, which leave nothing to choose."""
     compared: dict[str, Any]
 
 
@@ -66,6 +67,7 @@ def choices(
         raise TagrayError(
             f"The grid of {name} has {size:,} points; the limit is {MAX_RUNS:,} runs."
         )
+    shown = ([key for key in tuned if len(set(map(str, tuned[key]))) > 1], compared)
     seen = set()
     for values in product(*axes.values()):
         try:
@@ -77,4 +79,4 @@ def choices(
             ) from None
         if (identity := config.model_dump_json()) not in seen:
             seen.add(identity)
-            yield Choice(config, *({k: getattr(config, k) for k in a} for a in (tuned, compared)))
+            yield Choice(config, *({k: getattr(config, k) for k in a} for a in shown))

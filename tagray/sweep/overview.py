@@ -42,7 +42,7 @@ def _axes(points: list[GridPoint]) -> str:
         for kind in ("compared", "tuned")
         for key in getattr(points[0], kind)
     ]
-    return "; ".join(parts) or "default settings"
+    return "; ".join(parts) or "one setting"
 
 
 def _listed(values: Iterable[Any]) -> str:

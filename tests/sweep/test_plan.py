@@ -23,15 +23,17 @@ def test_axes_apply_to_the_methods_that_have_them(lm):
         models=["gcn", "sheaformer"],
         datasets=toy_graph(),
         lms=lm,
-        grid=parse_axes(["lr=0.1,1e-1,0.2", "sheaformer.lr=0.3", "hidden=8"]),
+        grid=parse_axes(["lr=0.1,1e-1,0.2", "sheaformer.lr=0.3", "hidden=8,8"]),
         compare=parse_axes(["fanout=none,5"]),
     )
     assert points(study) == [
-        ("gcn", {}, {"lr": 0.1, "hidden": 8}),
-        ("gcn", {}, {"lr": 0.2, "hidden": 8}),
-        ("sheaformer", {"fanout": None}, {"lr": 0.3}),
-        ("sheaformer", {"fanout": 5}, {"lr": 0.3}),
+        ("gcn", {}, {"lr": 0.1}),
+        ("gcn", {}, {"lr": 0.2}),
+        ("sheaformer", {"fanout": None}, {}),
+        ("sheaformer", {"fanout": 5}, {}),
     ]
+    configs = [trial.config for trial in plan_study(study).trials]
+    assert (configs[0].hidden, configs[-1].lr) == (8, 0.3)
 
 
 def test_tune_adds_the_default_grid_under_the_users_axes():
