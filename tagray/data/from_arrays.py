@@ -95,6 +95,8 @@ def _labels(
         return numbers, tuple(map(str, used))
     if labels.max(initial=0) >= len(names):
         raise ValueError(f"`y` holds class {labels.max()}, but only {len(names)} have names.")
+    if len(set(map(str, names))) < len(names):
+        raise ValueError("`label_name` must name each class once.")
     return labels, tuple(map(str, names))
 
 

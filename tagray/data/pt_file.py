@@ -64,7 +64,10 @@ def read_attributes(path: Path) -> dict[str, Any]:
     if not isinstance(saved, dict):
         raise TagrayError(f"{path} must hold a PyG Data or a dict, not a {type(saved).__name__}.")
     if saved.get("edge_index") is None and saved.get("adj_t") is not None:
-        saved["edge_index"] = _edge_index(saved["adj_t"])
+        try:
+            saved["edge_index"] = _edge_index(saved["adj_t"])
+        except (AttributeError, KeyError, TypeError):
+            raise TagrayError(f"{path}: `adj_t` must be a sparse matrix.") from None
     return saved
 
 

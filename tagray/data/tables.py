@@ -26,6 +26,7 @@ _ENCODINGS = (
 )
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,8 @@ def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
         return csv.reader(buffer, delimiter=separator, skipinitialspace=True, strict=strict)
 
     separator = max(_SEPARATORS, key=lambda s: _find_header(reader(s, strict=False), columns)[0])
+    if separator == "\t" and (lines := _plain_tab_separated(text)):
+        return _under_header(lines, columns, str(path))
     rows: list[list[str]] = []
     try:
         # Strict, because an unclosed quote would otherwise swallow the rows after it.
@@ -127,6 +130,15 @@ def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
             'one. Put quotes around the whole cell, and double ("") those inside it.'
         ) from None
     return _under_header(rows, columns, str(path))
+
+
+def _plain_tab_separated(text: str) -> list[list[str]] | None:
+    """The rows, if each line is a whole one. Such files leave their quote marks unescaped."""
+    rows = [line.removesuffix("\r").split("\t") for line in text.split("\n")]
+    start = next((number for number, row in enumerate(rows) if len(row) > 1), len(rows))
+    if "\r" in text.replace("\r\n", "") or len({len(r) for r in rows[start:] if any(r)}) != 1:
+        return None
+    return [[c[1:-1].replace('""', '"') if _QUOTED.fullmatch(c) else c for c in r] for r in rows]
 
 
 def _find_header(rows: Iterable[Sequence[Any]], columns: Sequence[str]) -> tuple[Any, int]:
@@ -145,20 +157,24 @@ def _under_header(rows: list[list[Any]], columns: Sequence[str], place: str) -> 
     _, position = _find_header(rows, columns)
     header, body = rows[position], rows[position + 1 :]
     width = len(header)
-    for index in [index for index, row in enumerate(body) if len(row) != width]:
-        if problem := _misfit(body[index], header):
+    misfits = [index for index, row in enumerate(body) if len(row) != width]
+    endings = {row[-1].strip() for row in body if len(row) == width > 0} if misfits else set()
+    for index in misfits:
+        if problem := _misfit(body[index], header, endings):
             raise TagrayError(f"{place}, row {position + 2 + index}: {problem}")
         body[index] = (body[index] + [""] * width)[:width]
     return Table.of(pd.DataFrame(body, columns=header, dtype=object), place, position + 1)
 
 
-def _misfit(row: list[str], header: list[str]) -> str | None:
+def _misfit(row: list[str], header: list[str], endings: set[str]) -> str | None:
     """What is wrong with a row of another length than the header, beyond empty cells."""
     cells, width = [cell.strip() for cell in row], len(header)
     if any(cells[width:]):
         return f"more cells than the header's {width}. Put quotes around a text with separators."
-    # The start of a row is an id. A phrase there is the rest of a broken line, or a remark.
-    if any(header[len(cells) :]) and any(cells) and (len(cells) == 1 or " " in cells[0]):
+    if not any(header[len(cells) :]) or not any(cells):
+        return None
+    # A remark or the rest of a broken line starts with a phrase, or ends as whole rows do.
+    if len(cells) == 1 or " " in cells[0] or (cells[-1] and cells[-1] in endings):
         return (
             f"fewer cells than the header's {width}, starting {cells[0][:40]!r}. Put quotes "
             "around a text with line breaks, or remove the row if it is a remark."

@@ -27,6 +27,7 @@ _SUGGESTIONS = (
 # Weights are read from safetensors alone, because the other formats are pickles.
 _WEIGHTS = "model*.safetensors"
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+_IF_MOVED = "If it has moved, start the study again with its new place, which trains nothing."
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model")
 
 
@@ -65,10 +66,15 @@ class Checkpoint:
         config |= config.get("text_config") or {}
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**20
         # These number their positions from 2.
-        return positions - 2 * bool(re.search("roberta|mpnet|camembert", config["model_type"]))
+        return positions - 2 * bool(
+            re.search("roberta|mpnet|camembert", config.get("model_type", ""))
+        )
 
     def _config(self) -> dict[str, Any]:
-        return json.loads(self.config_file.read_text())
+        try:
+            return json.loads(self.config_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise TagrayError(f"Cannot read {self.config_file} ({error}). {_IF_MOVED}") from None
 
     def fetch(self, weights: bool = True) -> None:
         """Make sure that the pinned files are on this machine."""
@@ -143,7 +149,7 @@ def _lacking(folder: Path, weights: bool) -> str | None:
 
 def _folder_revision(folder: Path) -> str:
     if not (folder / "config.json").exists():
-        raise TagrayError(f"{folder} has no config.json, so it is not a transformers model.")
+        raise TagrayError(f"{folder} holds no model: it has no config.json. {_IF_MOVED}")
     files = sorted({path for pattern in (*_SMALL_FILES, _WEIGHTS) for path in folder.glob(pattern)})
     # Hashing a 7B model takes a while, so the result is kept until a file is touched.
     memo = cache_root() / "revisions" / digest(stamps(files))

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from tagray.devices import default_device, native_precision
+from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,6 +54,13 @@ class FrozenLM:
                 quantization_config=_quantization(precision, dtype),
                 use_safetensors=True,
                 trust_remote_code=False,
+            )
+        if device.type == "cuda" and {"cpu", "disk"} & {
+            *getattr(model, "hf_device_map", {}).values()
+        }:
+            raise TagrayError(
+                f"{self.checkpoint.label} does not fit on the GPU in {precision}. Use a smaller "
+                "--precision, such as nf4."
             )
         if self.config.is_encoder_decoder:
             model = model.get_encoder()

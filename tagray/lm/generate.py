@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -85,7 +86,11 @@ class Generate:
         if lm.tokenizer.chat_template:
             chat = [{"role": "user", "content": _PLACEHOLDER}]
             text = lm.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
+                chat,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                strftime_now=date(2025, 1, 1).strftime,  # Some templates state the date.
             )
         else:
             text = f"{lm.tokenizer.bos_token or ''}{_PLACEHOLDER}\n"

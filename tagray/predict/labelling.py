@@ -10,6 +10,7 @@ import pandas as pd
 
 from tagray.console import count, progress_bar
 from tagray.data.graph import TextGraph
+from tagray.data.load import load_graph, with_features
 from tagray.errors import TagrayError
 from tagray.predict.calibration import fit_temperature, with_temperature
 from tagray.predict.winners import find_winners
@@ -59,6 +60,11 @@ def label_nodes(
     manifest, winners = find_winners(runs, study, dataset, model)
     graphs = {key: runs.graph(key) for key in {winner.spec.graph for winner in winners}}
     other = _other_graph(graph, features)
+    if other and features is None and any(w.spec.text.features == "file" for w in winners):
+        raise TagrayError(
+            f"The study read its node vectors from a file. Give those of {other.name} with "
+            "--features FILE.npy."
+        )
     target = other or graphs[winners[0].spec.graph]
     classes = target.classes if refit else graphs[winners[0].spec.graph].classes
 
@@ -98,7 +104,5 @@ def _other_graph(source: Any, features: str | Path | None) -> TextGraph | None:
         if features is not None:
             raise TagrayError("--features gives the vectors of another --graph. Name that too.")
         return None
-    from tagray.data.load import load_graph, with_features
-
     graph = load_graph(source, need_labels=False)
     return graph if features is None else with_features(graph, features)

@@ -85,7 +85,7 @@ def _saved_arrays(store: RunStore, spec: RunSpec, trained_on: TextGraph) -> Arra
 
 
 def _check_like(graph: TextGraph, trained_on: TextGraph, spec: RunSpec) -> None:
-    if spec.text.features == "given" and trained_on.features is not None:
+    if spec.text.features in ("given", "file") and trained_on.features is not None:
         width = trained_on.features.shape[1]
         if graph.features is None or graph.features.shape[1] != width:
             raise TagrayError(

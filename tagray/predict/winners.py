@@ -1,12 +1,17 @@
 """Which stored runs label a graph."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
+from tagray.data.benchmarks import BENCHMARKS
+from tagray.data.graph import TextGraph
+from tagray.data.load import load_graph
 from tagray.errors import TagrayError, unknown
 from tagray.report.results import Results
-from tagray.store.records import Manifest, Record
+from tagray.store.records import GridPoint, Manifest, Record
 from tagray.store.runs import RunStore
 
 
@@ -20,37 +25,66 @@ def find_winners(
     """
     manifests = store.studies(study)
     if dataset is not None:
-        known = {point.dataset for manifest in manifests for point in manifest.points}
-        dataset = _known_dataset(dataset, known)
-    models = {p.model for m in manifests for p in m.points if dataset in (None, p.dataset)}
+        manifests = _narrowed(manifests, _chooser(store, manifests, dataset))
+    models = {point.model for manifest in manifests for point in manifest.points}
     if model is not None and model not in models:
         raise unknown("method", model, models, "It must be one that was trained in this store.")
 
-    for manifest in manifests:
-        points = [
-            p for p in manifest.points if dataset in (None, p.dataset) and model in (None, p.model)
-        ]
-        if points:
-            break
-    if len(datasets := sorted({point.dataset for point in points})) > 1:
+    manifest = _narrowed(manifests, lambda point: model in (None, point.model))[0]
+    if len(datasets := sorted({point.dataset for point in manifest.points})) > 1:
         raise TagrayError(
             f"The study has several datasets. Choose with --dataset: {', '.join(datasets)}."
         )
 
-    results = Results.of(store, manifest.model_copy(update={"points": points}))
+    results = Results.of(store, manifest)
     ratio = max(results.runs["ratio"], key=lambda ratio: 2 if ratio == "all" else ratio)
     winners: pd.DataFrame = results.ranked[results.ranked["ratio"] == ratio].drop_duplicates("seed")
     if winners.empty:
         raise TagrayError(
             f"No run of the study {manifest.name} has finished at ratio {ratio}. Start it again."
         )
-    return manifest, list(store.records(winners.sort_values("seed")["run_id"]).values())
+    records = store.records(winners.sort_values("seed")["run_id"]).values()
+    return manifest, [_relocated(record, manifest) for record in records]
 
 
-def _known_dataset(dataset: str, known: set[str]) -> str:
-    """A dataset may be given as the path that it was trained from."""
-    path = Path(dataset).resolve()
-    for name in (dataset, path.name, path.stem):
-        if name in known:
-            return name
-    raise unknown("dataset", dataset, known, "For a graph that was not trained on, use --graph.")
+def _relocated(record: Record, manifest: Manifest) -> Record:
+    """With its models where the study last found them, since their folders may have moved."""
+    places = {pin.revision: name for name, pin in manifest.pins.items()}
+    text = record.spec.text
+    models = {
+        role: replace(model, name=places.get(model.revision, model.name))
+        for role, model in (("lm", text.lm), ("writer", text.writer))
+        if model
+    }
+    spec = record.spec.model_copy(update={"text": text.model_copy(update=models)})
+    return record.model_copy(update={"spec": spec})
+
+
+def _narrowed(manifests: list[Manifest], keep: Callable[[GridPoint], bool]) -> list[Manifest]:
+    cut = (m.model_copy(update={"points": list(filter(keep, m.points))}) for m in manifests)
+    return [manifest for manifest in cut if manifest.points]
+
+
+def _chooser(
+    store: RunStore, manifests: list[Manifest], dataset: str
+) -> Callable[[GridPoint], bool]:
+    """A path goes by its content, since two folders may have one name."""
+    points = [point for manifest in manifests for point in manifest.points]
+    names = {point.dataset for point in points}
+    path = Path(dataset).expanduser()
+    if not path.exists() or (dataset in names and dataset in ("scipy", *BENCHMARKS)):
+        if dataset not in names:
+            raise unknown("dataset", dataset, names, "It must be one that was trained on.")
+        return lambda point: point.dataset == dataset
+
+    def content(graph: TextGraph) -> str:
+        return replace(graph, features=None).key  # --features may have replaced them.
+
+    wanted = content(load_graph(path, need_labels=False))
+    keys = {key for key in {point.graph for point in points} if content(store.graph(key)) == wanted}
+    if not keys:
+        raise TagrayError(
+            f"No study was trained on {dataset} as it is now. To label it with a model trained on "
+            "another graph or on an earlier version, use --graph."
+        )
+    return lambda point: point.graph in keys

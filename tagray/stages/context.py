@@ -34,7 +34,7 @@ class Context:
         return self.text.lm
 
     @property
-    def class_names(self) -> tuple[str, ...]:
+    def described_classes(self) -> tuple[str, ...]:
         """For a prompt, to which a bare number would mean nothing."""
         names = self.graph.class_names or self.graph.classes
         if not any(letter.isalpha() for name in names for letter in name):
@@ -43,7 +43,8 @@ class Context:
                 f"numbers ({', '.join(names[:3])}). Name them under `classes` in "
                 "dataset.yaml."
             )
-        return names
+        descriptions = self.graph.class_descriptions or [""] * len(names)
+        return tuple(f"{n} ({d})" if d else n for n, d in zip(names, descriptions, strict=True))
 
     def fitted(self, stage: Fitted) -> Stage:
         return (

@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tagray.data.graph import TextGraph
+from tagray.hashing import digest, fields_of
 from tagray.lm.checkpoint import Checkpoint
 from tagray.lm.encode import Encode
 from tagray.lm.generate import Generate
@@ -19,6 +21,11 @@ class ModelStage(Stage):
     """Applies a task to items. Only those that no earlier graph or study held cost anything."""
 
     task: Task
+
+    @cached_property
+    def key(self) -> str:
+        # The outputs' keys hold the task's version, which its fields do not.
+        return digest(type(self).__name__, self.version, fields_of(self), self.task.outputs())
 
     @abstractmethod
     def items(self, cache: StageCache) -> list[Item]: ...

@@ -29,7 +29,7 @@ class Stored(BaseModel):
 class TextSetup(Stored):
     """How a run's texts become vectors."""
 
-    features: Literal["tfidf", "bow", "given", "lm"]
+    features: Literal["tfidf", "bow", "given", "file", "lm"]
     lm: Checkpoint | None = None
     writer: Checkpoint | None = None
     """The model that writes relations, where the user named one."""

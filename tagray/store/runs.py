@@ -29,8 +29,9 @@ class RunStore:
     def at(cls, folder: str | Path) -> "RunStore":
         """The store in `folder`, which need not exist yet."""
         store = cls(Path(folder).expanduser().resolve())
-        if store.root.is_file():
-            raise TagrayError(f"{folder} is a file, but a run store is a folder.")
+        nearest = next(path for path in (store.root, *store.root.parents) if path.exists())
+        if not nearest.is_dir():
+            raise TagrayError(f"The run store cannot be at {folder}: {nearest} is not a folder.")
         if store.exists() and (found := json.loads(store._marker.read_text())["format"]) > FORMAT:
             raise TagrayError(
                 f"{folder} is in format {found}, and this tagray reads up to {FORMAT}. Upgrade it."

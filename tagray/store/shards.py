@@ -60,7 +60,7 @@ class ShardStore:
         hashes, first = np.unique(_hashes(items), return_index=True)
         held = np.ones(len(hashes), dtype=bool)
         for key in task.outputs().values():
-            stored = [stored for stored, _ in self._shards(key, with_rows=False)]
+            stored = [stored for stored, _ in self._shards(key, rows_of=hashes[:0])]
             held &= np.isin(hashes, np.concatenate([hashes[:0], *stored]))
         wanted = sorted((items[i] for i in first[~held]), key=lambda item: -sum(map(len, item)))
         return [Shard(self, task, wanted[i : i + size]) for i in range(0, len(wanted), size)]
@@ -71,7 +71,9 @@ class ShardStore:
         order = np.argsort(hashes)
         ordered = hashes[order]
         waiting = np.ones(len(items), dtype=bool)
-        for stored, rows in self._shards(key, with_rows=True):
+        for stored, rows in self._shards(key, rows_of=ordered):
+            if rows is None:
+                continue
             # An item may stand at several positions, such as two nodes with one text.
             starts, ends = (np.searchsorted(ordered, stored, side) for side in ("left", "right"))
             positions = np.concatenate([order[a:b] for a, b in zip(starts, ends, strict=True)])
@@ -82,13 +84,16 @@ class ShardStore:
         if waiting.any():
             raise OSError(f"Shards in {self.root / key} were lost or damaged. Start again.")
 
-    def _shards(self, key: str, with_rows: bool) -> Iterator[tuple[np.ndarray, Any]]:
+    def _shards(self, key: str, rows_of: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each shard's items, and its rows if it holds any of the sorted hashes `rows_of`."""
         # Oldest first, so that an item which was computed again keeps its first result.
         paths = sorted((self.root / key).glob("*.npz"), key=lambda p: (p.stat().st_mtime_ns, p))
         for path in paths:
             try:
                 with np.load(path) as shard:
-                    content = shard["items"], shard["rows"] if with_rows else None
+                    stored = shard["items"]
+                    wanted = rows_of.searchsorted(stored, "right") > rows_of.searchsorted(stored)
+                    content = stored, shard["rows"] if wanted.any() else None
             except (zipfile.BadZipFile, EOFError, ValueError):
                 path.unlink(missing_ok=True)
             else:

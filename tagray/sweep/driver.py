@@ -51,6 +51,7 @@ def prepare(plan: Plan, cache: StageCache) -> None:
     from tagray.sweep.cluster import connected
     from tagray.sweep.stages import StageBuilder
 
+    plan.store.add_study(plan.manifest, plan.graphs)  # Pins the models that the stages are for.
     if cache.missing(stages_of(plan.trials)):
         with connected() as machines:
             for cause in StageBuilder(stages_of(plan.trials), cache, machines).build().values():

@@ -24,8 +24,8 @@ _SYNC_EVERY_S = 5
 _PARENT = "mlflow.parentRunId"
 # Without it, the UI opens an experiment on a page for generative AI that shows no runs.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
-_RUN_ID, _POINT_ID, _MIRRORED, _WEIGHTS = (
-    f"tagray.{name}" for name in ("run_id", "point_id", "finished_at", "weights")
+_RUN_ID, _POINT_ID, _STATUS, _MIRRORED, _WEIGHTS = (
+    f"tagray.{name}" for name in ("run_id", "point_id", "status", "finished_at", "weights")
 )
 
 
@@ -47,6 +47,7 @@ class Mirror:
         self.experiment_id: str | None = None
         self.known: dict[str, tuple[str, dict[str, str]]] = {}
         """MLflow's id and tags, by our id of the run or of the grid point."""
+        self.with_params: set[str] = set()
         self.listed_at_ms = 0
         logging.getLogger("mlflow").setLevel(logging.ERROR)
 
@@ -63,7 +64,10 @@ class Mirror:
             client = MlflowClient(self.uri)
             self._list_runs(client)
             for run_id, record in self.store.records(run_ids).items():
-                if self._tag(run_id, _MIRRORED) != record.finished_at.isoformat():
+                mirrored = self._tag(run_id, _MIRRORED)
+                # A finished run stands, even if another store has trained the same one again.
+                stands = self._tag(run_id, _STATUS) == "done"
+                if not stands and mirrored != record.finished_at.isoformat():
                     self._log(client, record)
             for run_id in winners:
                 weights = self.store.weights_file(run_id)
@@ -134,6 +138,7 @@ class Mirror:
             for run in runs:
                 if key := run.data.tags.get(_RUN_ID) or run.data.tags.get(_POINT_ID):
                     self.known[key] = run.info.run_id, dict(run.data.tags)
+                    self.with_params.update([key] if run.data.params else [])
             if not (page := runs.token):
                 break
         self.listed_at_ms = now
@@ -146,7 +151,7 @@ class Mirror:
             self._create(client, spec.run_id, name, {_RUN_ID: spec.run_id, _PARENT: parent})
         mlflow_id = self.known[spec.run_id][0]
         tags = {f"version.{name}": version for name, version in record.versions.items()}
-        tags |= {"tagray.data_fingerprint": spec.graph, "tagray.status": record.status}
+        tags["tagray.data_fingerprint"] = spec.graph
         if record.error or self._tag(spec.run_id, _MIRRORED):  # A retry clears the old error.
             tags["tagray.error"] = (record.error or "")[:2000]
         if record.costs:
@@ -154,11 +159,12 @@ class Mirror:
         client.log_batch(
             mlflow_id,
             metrics=self._metrics(record),
-            params=_params(spec, seed=spec.seed, ratio=spec.ratio),
+            params=self._params(spec.run_id, spec, seed=spec.seed, ratio=spec.ratio),
             tags=[RunTag(key, value) for key, value in tags.items()],
         )
         client.set_terminated(mlflow_id, "FINISHED" if record.status == "done" else "FAILED")
         # Last, so that a run which a crash left half written is written again.
+        self._set_tag(client, spec.run_id, _STATUS, record.status)
         self._set_tag(client, spec.run_id, _MIRRORED, record.finished_at.isoformat())
 
     def _parent(self, client: MlflowClient, spec: RunSpec, point: GridPoint) -> str:
@@ -167,10 +173,20 @@ class Mirror:
             self._create(client, key, _point_name(point), {_POINT_ID: key})
         mlflow_id = self.known[key][0]
         if not self._tag(key, _MIRRORED):
-            client.log_batch(mlflow_id, params=_params(spec))
+            client.log_batch(mlflow_id, params=self._params(key, spec))
             client.set_terminated(mlflow_id)
             self._set_tag(client, key, _MIRRORED, self.manifest.started_at.isoformat())
         return mlflow_id
+
+    def _params(self, key: str, spec: RunSpec, **more: Any) -> list[Param]:
+        if key in self.with_params:  # MLflow refuses a change, such as a dataset's new name.
+            return []
+        params = {"model": spec.model, "dataset": spec.dataset, "text_model": spec.text_model}
+        params |= {"split": spec.split, **spec.params, **more}
+        if lm := spec.text.lm:
+            params |= {"lm_revision": lm.revision, "precision": lm.precision}
+            params["max_tokens"] = str(spec.text.max_tokens)
+        return [Param(name, str(value)) for name, value in params.items()]
 
     def _metrics(self, record: Record) -> list[Metric]:
         if record.costs is None:
@@ -203,15 +219,6 @@ class Mirror:
 def _point_name(point: GridPoint) -> str:
     settings = settings_text(point.compared | point.tuned)
     return " · ".join(filter(None, [point.model, point.dataset, point.text_model, settings]))
-
-
-def _params(spec: RunSpec, **more: Any) -> list[Param]:
-    params = {"model": spec.model, "dataset": spec.dataset, "text_model": spec.text_model}
-    params |= {"split": spec.split, **spec.params, **more}
-    if lm := spec.text.lm:
-        params |= {"lm_revision": lm.revision, "precision": lm.precision}
-        params["max_tokens"] = str(spec.text.max_tokens)
-    return [Param(key, str(value)) for key, value in params.items()]
 
 
 def _without_password(text: str) -> str:

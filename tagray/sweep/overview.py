@@ -6,7 +6,7 @@ from typing import Any
 
 from tagray.console import console, count
 from tagray.store.cache import StageCache
-from tagray.store.records import GridPoint
+from tagray.store.records import GridPoint, TextSetup
 from tagray.sweep.plan import Plan, stages_of
 from tagray.training.trial import Trial
 
@@ -32,8 +32,33 @@ def show_plan(plan: Plan, pending: Sequence[Trial], cache: StageCache) -> None:
         )
         for method, points in methods.items():
             console.print(f"    {method}: {_axes(points)}")
+    setups = {trial.runs[0].text for trial in plan.trials}
+    for line in sorted({_model_line(text) for text in setups if text.lm}):
+        console.print(line)
+    for option in _unused_options(plan):
+        console.print(f"  {option} has no effect on these methods and features.", style="yellow")
     if stages := cache.missing(stages_of(pending)):
         console.print(f"  stages to build: {_listed(stage.title for stage in stages)}")
+
+
+def _model_line(text: TextSetup) -> str:
+    assert text.lm is not None
+    return (
+        f"  {text.lm.label}: revision {text.lm.revision[:8]}, {text.lm.precision}, "
+        f"texts cut at {text.max_tokens} tokens"
+    )
+
+
+def _unused_options(plan: Plan) -> list[str]:
+    study, reads = plan.study, {trial.method.reads for trial in plan.trials}
+    unused = {
+        "--lm": study.lms and "lm" not in reads,
+        "--writer": study.writer and "lm" not in reads,
+        "--features": study.features and "features" not in reads,
+        "--precision": study.precision and not plan.manifest.pins,
+        "--max-tokens": study.max_tokens and not plan.manifest.pins,
+    }
+    return [option for option, is_unused in unused.items() if is_unused]
 
 
 def _axes(points: list[GridPoint]) -> str:

@@ -79,7 +79,7 @@ def plan_study(study: Study) -> Plan:
         raise TagrayError(f"{min(both)} cannot be both tuned (--set) and compared (--compare).")
     store = RunStore.at(study.out)
     earlier = {name: pin for m in reversed(store.manifests()) for name, pin in m.pins.items()}
-    text_models = TextModels(study, methods, earlier)
+    text_models = TextModels(study, earlier)
 
     points: list[GridPoint] = []
     trials: list[Trial] = []

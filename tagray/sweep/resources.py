@@ -28,6 +28,11 @@ def trial_resources(
     input_bytes = sum(cache[stage].size_bytes() for stage in trial.inputs.stages)
     memory = min(_GIB // 2 + input_bytes, machines.node_memory)
     if machines.gpus:
+        if trial.config.batch_size:  # A stack's mini-batches need word features to be dense.
+            nodes = (cache[stage] for stage in trial.inputs.nodes.values())
+            input_bytes += sum(
+                4 * trial.graph.num_nodes * int(x["width"][0]) for x in nodes if "width" in x
+            )
         share = trial.method.gpu_share if input_bytes < _GIB else 1
         return {"CPU": 1, "GPU": share, "memory": memory}
     cpus = min(max(1, machines.cpus // planned_runs), machines.node_cpus)

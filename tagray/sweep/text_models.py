@@ -27,23 +27,9 @@ class TextModel(NamedTuple):
 class TextModels:
     """Resolves each model once. One that the store has used keeps its revision and precision."""
 
-    def __init__(
-        self, study: Study, methods: Mapping[str, type[Method]], earlier: Mapping[str, Pin]
-    ) -> None:
+    def __init__(self, study: Study, earlier: Mapping[str, Pin]) -> None:
         self.study, self.earlier = study, earlier
         self.pins: dict[str, Pin] = {}
-        reads = {method.reads for method in methods.values()}
-        for option, given, kind in (
-            ("--lm", study.lms, "lm"),
-            ("--writer", study.writer, "lm"),
-            ("--features", study.features, "features"),
-        ):
-            if given and kind not in reads:
-                other = "--lm" if kind == "features" else "--features"
-                raise TagrayError(
-                    f"{option} would have no effect: the text model of {', '.join(methods)} "
-                    f"is chosen with {other}."
-                )
 
     def of(self, method: type[Method], graph: TextGraph) -> Iterator[TextModel]:
         if method.reads == "lm":
@@ -60,7 +46,7 @@ class TextModels:
         name = str(name)
         if name.endswith(".npy"):
             return TextModel(
-                Path(name).name, TextSetup(features="given"), with_features(graph, name)
+                Path(name).name, TextSetup(features="file"), with_features(graph, name)
             )
         if name in _WORD_FEATURES:
             return TextModel(name, TextSetup.model_validate({"features": name}), graph)

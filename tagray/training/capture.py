@@ -1,6 +1,5 @@
 """Replaying a function of fixed shapes as a CUDA graph."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 
 import torch
@@ -10,7 +9,7 @@ _WARM_UP_CALLS = 3
 
 
 class Captured:
-    """Wraps function(constants, *tensors), and captures it once for each set of shapes.
+    """Wraps function(constants, *tensors), and captures it anew when the shapes change.
 
     The function may not read a tensor's values on the host. Its warm-up calls are real ones, and
     capturing runs nothing, so an optimiser step is still taken exactly once a call.
@@ -18,8 +17,9 @@ class Captured:
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self.function, self.enabled = function, device.type == "cuda"
-        self.calls: Counter[Hashable] = Counter()
-        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self.shapes: Hashable = None
+        self.calls = 0
+        self.captured: tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor] | None = None
         if self.enabled:
             self.stream = torch.cuda.Stream()
 
@@ -27,15 +27,17 @@ class Captured:
         if not self.enabled:
             return self.function(constants, *tensors)
         shapes = (constants, *(tensor.shape for tensor in tensors))
-        self.calls[shapes] += 1
-        if self.calls[shapes] <= _WARM_UP_CALLS:
+        if shapes != self.shapes:  # Shapes only grow, so the old graph and its memory can go.
+            self.shapes, self.calls, self.captured = shapes, 0, None
+        self.calls += 1
+        if self.calls <= _WARM_UP_CALLS:
             return self._warm_up(constants, tensors)
-        if shapes not in self.graphs:
+        if self.captured is None:
             graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 output = self.function(constants, *inputs)
-            self.graphs[shapes] = graph, inputs, output
-        graph, inputs, output = self.graphs[shapes]
+            self.captured = graph, inputs, output
+        graph, inputs, output = self.captured
         for slot, tensor in zip(inputs, tensors, strict=True):
             slot.copy_(tensor)
         graph.replay()

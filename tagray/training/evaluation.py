@@ -15,7 +15,8 @@ from tagray.training.tensors import GraphTensors
 Forward = Callable[[Field | None], Tensor]
 """[runs, outputs, classes] from a field per run, or from the whole graph if given None."""
 
-_NODES_AT_ONCE = 1024
+_VALUES_AT_ONCE = 1 << 20
+"""Output nodes times input width. Their fields are up to a hundred times as large."""
 
 
 class Evaluator:
@@ -28,7 +29,8 @@ class Evaluator:
         self.nodes = torch.from_numpy(nodes).to(graph.device)
         self.fields = None
         if model.config.batch_size is not None:
-            width = min(_NODES_AT_ONCE, nodes.shape[1])
+            at_once = max(256, _VALUES_AT_ONCE // max(graph.sizes.widths.values()))
+            width = min(at_once, nodes.shape[1])
             pieces = torch.stack([in_rows(row, width, PADDING) for row in nodes], dim=1)
             self.fields = [
                 receptive_fields(graph.arcs, piece, model.hops) for piece in pieces.to(graph.device)

@@ -37,7 +37,7 @@ class StackedExecutor(Executor):
         self.entry = _Entry(self.model)
         self.widths = StableWidths()
         self.step = Captured(self._step, graph.device)
-        self.evaluate = Captured(self._evaluate, graph.device)
+        self.evaluate = Captured(lambda _: self._each_run(None, ()), graph.device)
         self.forward = self._forward
 
     def train_epoch(self, number: int) -> Tensor:
@@ -57,7 +57,8 @@ class StackedExecutor(Executor):
         return torch.stack(losses).mean(0)
 
     def _forward(self, field: Field | None) -> Tensor:
-        return self.evaluate(field.counts, *field.tensors) if field else self.evaluate(None)
+        # Evaluation's fields differ in shape and are few beside the steps, so they run eagerly.
+        return self._each_run(field.counts, field.tensors) if field else self.evaluate(None)
 
     def _step(self, counts: Counts | None, labels: Tensor, noise: Tensor, *field: Tensor) -> Tensor:
         self.optimizer.zero_grad()
@@ -67,9 +68,6 @@ class StackedExecutor(Executor):
             _clip_each_run([p.grad for p in self.parameters.values() if p.grad is not None], limit)
         self.optimizer.step()
         return losses.detach()
-
-    def _evaluate(self, counts: Counts | None, *field: Tensor) -> Tensor:
-        return self._each_run(counts, field)
 
     def _each_run(
         self, counts: Counts | None, field: tuple[Tensor, ...], *labels_and_noise: Tensor

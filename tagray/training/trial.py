@@ -1,5 +1,6 @@
 """A trial: one grid point's runs, trained, scored and stored. It knows nothing of Ray."""
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -106,6 +107,8 @@ class Trainer:
 
     def fit(self, runs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Split, Fit, Costs]]:
         device = self.tensors.device
+        if self.stacked:
+            gc.collect()  # An earlier stack refers to itself, and holds its CUDA graphs until then.
         started, memory = time.perf_counter(), PeakMemory(device)
         splits = [self.split(run) for run in runs]
         schedules = [self.schedule(run, s.train) for run, s in zip(runs, splits, strict=True)]

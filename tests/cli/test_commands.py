@@ -87,8 +87,17 @@ def test_a_mistake_has_no_traceback_and_a_dry_run_writes_nothing():
         "",
         "Error: Unknown method 'gcnn'. Did you mean gcn?\n",
     )
-    planned = tagray("run", "--model=gcn", "--tune", "--seeds=0,1", "--ratios=0.1,ALL", "--dry-run")
+    planned = tagray(
+        "run",
+        "--model=gcn",
+        "--tune",
+        "--seeds=0,1",
+        "--ratios=0.1,ALL",
+        "--max-tokens=9",
+        "--dry-run",
+    )
     assert "24 runs, 0 stored, 24 to train" in planned.stderr
+    assert "--max-tokens has no effect" in planned.stderr
     assert list(Path().iterdir()) == []
 
 

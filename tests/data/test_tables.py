@@ -168,6 +168,12 @@ def test_invisible_differences_make_no_new_class():
     )
 
 
+def test_quote_marks_in_a_plain_tsv_are_text():
+    texts = ['"He said', '"Attention" is all', 'a 15"']
+    lines = [f"{number}\t{text}\ta" for number, text in enumerate([*texts, '"say ""hi"""'])]
+    assert load("\n".join(["id\ttext\tlabel", *lines]), "").texts == [*texts, 'say "hi"']
+
+
 def test_half_an_emoji():
     Path("nodes.jsonl").write_text('{"id": 1, "text": "cut \\ud83d", "label": "a"}')
     assert load(None, "").texts == ["cut ?"]
@@ -200,6 +206,7 @@ def test_no_edges(edges):
         ({"nodes": "id,text\n1,a\n"}, r"nodes.csv, row 1: no column 'label'"),
         ({"nodes": "id,text,label,Label\n1,a,b,c\n"}, r"2 columns named 'label'"),
         ({"nodes": "id,text,label\n1,half a\nline more,b\n"}, r"row 3: fewer cells.*'line more'"),
+        ({"nodes": "id,text,label\n0,x,b\n1,half\nmore,b\n"}, r"row 4: fewer cells.*'more'"),
         ({"nodes": "id,text,label\n"}, r"holds no nodes"),
         ({"edges": [*EDGES, ["7", "1412.698"]]}, r"edges.csv, row 6: the target '1412.698' is not"),
         ({"edges": EDGES[1:]}, r"edges.csv, row 1: no column 'source'"),

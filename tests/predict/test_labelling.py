@@ -1,8 +1,10 @@
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import small_study, toy_graph, train_here, with_labels
+from helpers import small_study, toy_graph, train_here, with_labels, write_folder
 from scipy.special import softmax
 
 from tagray import TagrayError, label_nodes
@@ -117,8 +119,8 @@ def test_given_vectors_must_come_with_the_new_graph(lm):
     graph = toy_graph()
     np.save("x.npy", np.eye(3)[graph.labels])
     train_here(small_study("mlp", lm, graph, features="x.npy"))
-    with pytest.raises(TagrayError, match=r"width 3.*--features FILE\.npy"):
-        label_nodes(graph=graph)
+    with pytest.raises(TagrayError, match=r"--features FILE\.npy"):
+        label_nodes(graph=replace(graph, features=np.ones((90, 3))))
     assert label_nodes(graph=graph, features="x.npy").table.equals(label_nodes().table)
 
 
@@ -129,6 +131,26 @@ def test_choosing_among_datasets_and_methods(lm):
         label_nodes()
     with pytest.raises(TagrayError, match="Did you mean gcn"):
         label_nodes(dataset="toy", model="gnc")
-    assert len(label_nodes(dataset="data/small/").table) == 60
+    assert len(label_nodes(dataset="small").table) == 60
     assert label_nodes(dataset="toy").winners[0].spec.model == "gcn"
     assert label_nodes(dataset="toy", model="mlp").winners[0].spec.model == "mlp"
+
+
+def test_a_dataset_path_goes_by_its_content(lm):
+    for folder, size in (("x/data", 60), ("y/data", 90)):
+        train_here(small_study("mlp", lm, write_folder(toy_graph(size), Path(folder))))
+    assert [len(label_nodes(dataset=path).table) for path in ("x/data", "y/data")] == [60, 90]
+    write_folder(toy_graph(63), Path("x/data"))
+    with pytest.raises(TagrayError, match="use --graph"):
+        label_nodes(dataset="x/data")
+
+
+def test_a_moved_model_is_found_once_the_study_has_seen_it(lm, encoder):
+    train_here(
+        small_study("mlp", lm, features=str(shutil.copytree(encoder, Path("old").resolve())))
+    )
+    Path("old").rename("new")
+    with pytest.raises(TagrayError, match="If it has moved"):
+        label_nodes(graph=toy_graph(seed=9))
+    train_here(small_study("mlp", lm, features="./new"))
+    assert len(label_nodes(graph=toy_graph(seed=9)).table) == 90

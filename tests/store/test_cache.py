@@ -8,6 +8,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from tagray.data.graph import TextGraph
 from tagray.lm.encode import Encode
+from tagray.lm.generate import Generate
 from tagray.stages.text import NodeStates
 from tagray.stages.words import Vocabulary, WordFeatures
 from tagray.store.cache import in_build_order
@@ -27,6 +28,8 @@ def variations(value):
             if field.name not in ("name", "role"):  # A model's location and a scaler's name.
                 for path, changed in variations(getattr(value, field.name)):
                     yield f"{field.name}.{path}", replace(value, **{field.name: changed})
+    elif isinstance(value, tuple):
+        yield "", (*value, 0)
     elif isinstance(value, BaseModel):
         for name, old in value:
             yield name, value.model_copy(update={name: next(variations(old))[1]})
@@ -49,6 +52,13 @@ def test_changing_any_input_of_a_stage_changes_its_key(lm):
         if task := getattr(stage, "task", None):
             for path, changed in variations(task):
                 assert changed.outputs() != task.outputs(), (stage.title, path)
+
+
+@pytest.mark.parametrize("part", [Encode, Generate])
+def test_a_new_version_of_the_models_code_changes_the_runs(lm, part, monkeypatch):
+    before = plan_study(small_study("sheaformer", lm)).manifest.run_ids
+    monkeypatch.setattr(part, "version", 2)
+    assert plan_study(small_study("sheaformer", lm)).manifest.run_ids != before
 
 
 def test_labels_reach_no_key_of_a_label_free_stage(lm):

@@ -2,7 +2,7 @@ import socket
 from dataclasses import replace
 
 import pytest
-from helpers import mlflow_runs, small_study, train_here
+from helpers import mlflow_runs, small_study, toy_graph, train_here
 from mlflow import MlflowClient
 
 from tagray.sweep.mirror import Mirror, tracking_uri
@@ -70,3 +70,12 @@ def test_a_server_that_is_down_loses_nothing_and_shows_no_password(lm, monkeypat
     assert "secret" not in message
     sync(results, store)
     assert len(mlflow_runs()[0]) == 1
+
+
+def test_a_second_store_with_the_same_run_under_another_name_adds_only_what_is_new(lm):
+    sync(*train_here(small_study("mlp", lm)))
+    renamed = replace(toy_graph(), name="renamed")
+    sync(*train_here(small_study("mlp", lm, renamed, seeds=[0, 1], out="second")))
+    client, (children, _) = MlflowClient(tracking_uri()), mlflow_runs()
+    curves = [client.get_metric_history(run.info.run_id, "curve/val_loss") for run in children]
+    assert list(map(len, curves)) == [12, 12]

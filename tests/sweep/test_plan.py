@@ -117,7 +117,7 @@ def test_graphs_of_one_name_keep_rows_of_their_own():
         ({"features": "given"}, "comes with no node vectors"),
         ({"features": "lost.npy"}, "Cannot use lost.npy"),
         ({"features": "./lost"}, "folder ./lost does not exist"),
-        ({"lms": "any"}, "--lm would have no effect"),
+        ({"out": "/dev/null/results"}, "/dev/null is not a folder"),
         ({"ratios": 0.7}, "pool allows 1 to 54"),
         ({"ratios": 0.001}, "asks for 0 of 90"),
         ({"ratios": 60}, "ratios cannot be 60"),

@@ -13,6 +13,7 @@ from tagray.stages.adjacency import Adjacency
 from tagray.stages.context import Context
 from tagray.stages.text import EdgeStates, GivenRelations, NodeStates, Relations
 from tagray.stages.vectors import PrincipalAxes, Scaler
+from tagray.training import loop
 from tagray.training.batch import Batch
 from tagray.training.method import Method, Probability, TrainConfig
 from tagray.training.tensors import Inputs, Sizes
@@ -62,7 +63,9 @@ class SheaFormer(Method):
     @classmethod
     def inputs(cls, config: Config, context: Context) -> Inputs:
         graph, lm = context.graph, context.lm
-        prompt = TASK_PROMPT.format(classes=", ".join(context.class_names), node=graph.node_kind)
+        prompt = TASK_PROMPT.format(
+            classes=", ".join(context.described_classes), node=graph.node_kind
+        )
         encode = Encode(lm, context.text.max_tokens, prompt, config.pretrain_tokens)
         states = NodeStates(encode, graph)
         adjacency = Adjacency(graph, config.fanout)
@@ -86,6 +89,7 @@ class SheaFormer(Method):
                 epochs=max(config.pretrain_epochs, 1),
             ),
             seed=context.seed,
+            code_versions=(cls.version, loop.VERSION),
         )
         return Inputs(
             adjacency,

@@ -42,6 +42,8 @@ class Pretraining(Stage):
     architecture: Architecture
     schedule: TrainConfig
     seed: int
+    code_versions: tuple[int, int]
+    """Of the method and of the loop."""
 
     @property
     def checkpoint(self) -> Checkpoint:
