@@ -1,5 +1,6 @@
 """Errors that are the user's to fix, and so are shown without a traceback."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,3 +19,11 @@ def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> Tagra
     elif by_lower_case:
         parts.append(f"Choose from: {', '.join(by_lower_case.values())}.")
     return TagrayError(" ".join([*parts, hint]).strip())
+
+
+def refuse_download_in_job(what: str) -> None:
+    if os.environ.get("TAGRAY_OFFLINE"):
+        raise TagrayError(
+            f"{what} is not in the cache, and jobs do not download. Run the same command with "
+            "--fetch on the login node, with the same TAGRAY_CACHE and HF_HOME."
+        )

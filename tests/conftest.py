@@ -17,7 +17,8 @@ torch.set_num_threads(1)
 def isolated(tmp_path_factory):
     """One cache for all tests, and neither the user's cluster nor their tracking server."""
     os.environ["TAGRAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    for name in ("RAY_ADDRESS", "TAGRAY_CLUSTER", "MLFLOW_TRACKING_URI"):
         os.environ.pop(name, None)
 
 

@@ -1,6 +1,6 @@
 """The `tagray` command. Each command imports what it needs, so that `--help` is quick."""
 
-from tagray.cli import data, predict, results, run
+from tagray.cli import data, predict, results, run, status
 from tagray.cli.shell import call, new_app
 
 app = new_app("Hyper-parameter studies of node classifiers on text-attributed graphs.")
@@ -11,6 +11,7 @@ for command in (
     predict.predict,
     results.splits,
     results.sync,
+    status.status,
     data.models,
     data.datasets,
 ):

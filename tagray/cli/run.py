@@ -73,17 +73,24 @@ def run(
     prepare: Annotated[bool, _option("--prepare", None, "Only build its stages.")] = False,
 ) -> None:
     """Run a study, training only what the run store lacks."""
+    from tagray.console import console
     from tagray.sweep import driver
+    from tagray.sweep.remote import Detached
 
     study = _study(context.obj, context.params)
-    if dry_run or fetch or prepare:
-        plan, cache, _ = driver.start(study)
-        if not dry_run:
-            driver.fetch(plan.trials, cache)
-        if prepare and not dry_run:
-            driver.prepare(plan, cache)
+    if dry_run:
+        driver.show(study)
+    elif fetch:
+        driver.fetch(driver.show(study).trials)
     else:
-        _run_and_report(study)
+        try:
+            driver.carry_out(study, prepare=True) if prepare else _run_and_report(study)
+        except KeyboardInterrupt as interrupt:
+            if not isinstance(interrupt, Detached):
+                console.print(
+                    "Interrupted. Finished work is kept, and the same command continues it."
+                )
+            raise typer.Exit(130) from None
 
 
 def run_script(declared: "Study") -> None:
@@ -114,14 +121,9 @@ def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
 
 
 def _run_and_report(study: "Study") -> None:
-    from tagray.console import console
     from tagray.report.terminal import output, print_results
 
-    try:
-        results = study.run()
-    except KeyboardInterrupt:
-        console.print("Interrupted. Finished work is kept, and the same command continues it.")
-        raise typer.Exit(130) from None
+    results = study.run()
     print_results(results)
     if results.mlflow_url:
         from tagray.sweep.mirror import how_to_open

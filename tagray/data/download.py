@@ -9,7 +9,7 @@ from tagray.data.benchmarks import BENCHMARKS, Source
 from tagray.data.from_arrays import graph_from_arrays
 from tagray.data.graph import TextGraph
 from tagray.data.saved import read_graph, write_graph
-from tagray.errors import TagrayError
+from tagray.errors import TagrayError, refuse_download_in_job
 from tagray.files import cache_root, file_hash, stamps
 from tagray.hashing import digest
 
@@ -35,6 +35,7 @@ def load_benchmark(name: str) -> TextGraph:
 def _download(source: Source, path: Path) -> None:
     import pooch
 
+    refuse_download_in_job(str(path))
     console.print(f"Downloading {source.url}")
     pooch.get_logger().setLevel("WARNING")
     try:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from tagray.errors import TagrayError, unknown
+from tagray.errors import TagrayError, refuse_download_in_job, unknown
 from tagray.files import atomic, cache_root, file_hash, stamps
 from tagray.hashing import digest
 
@@ -82,6 +82,7 @@ class Checkpoint:
             if _folder_revision(self.folder) != self.revision:
                 raise TagrayError(f"The model in {self.name} has changed since it was pinned.")
         elif _lacking(self.folder, weights):
+            refuse_download_in_job(f"The model {self.name}")
             patterns = [*_SMALL_FILES, _WEIGHTS] if weights else list(_SMALL_FILES)
             try:
                 hub.snapshot_download(
@@ -90,6 +91,8 @@ class Checkpoint:
                     allow_patterns=patterns,
                     ignore_patterns="*/*",
                 )
+            except hub_errors.GatedRepoError:
+                raise _gated(self.name) from None
             except OSError as error:
                 raise TagrayError(f"Could not download {self.name}: {error}") from None
         if lacking := _lacking(self.folder, weights):
@@ -126,15 +129,21 @@ def _hub_config(name: str, revision: str) -> Path:
         cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str):
             return Path(cached)
+        refuse_download_in_job(f"The model {name}")
         return Path(hub.hf_hub_download(name, "config.json", revision=revision))
     except hub_errors.GatedRepoError:
-        raise TagrayError(
-            f"{name} is gated. Accept its terms at huggingface.co/{name}, then set HF_TOKEN."
-        ) from None
+        raise _gated(name) from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         hint = f"It is not a folder, and the hub did not supply it ({reason})"
         raise unknown("model", name, _SUGGESTIONS, hint) from None
+
+
+def _gated(name: str) -> TagrayError:
+    return TagrayError(
+        f"{name} is gated. Accept its terms at huggingface.co/{name}, then set HF_TOKEN to a token "
+        "of that account, or run `hf auth login`."
+    )
 
 
 def _lacking(folder: Path, weights: bool) -> str | None:

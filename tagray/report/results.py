@@ -16,7 +16,7 @@ CELL = [*ROW, "ratio"]
 _RUN_COLUMNS = [
     *("run_id", "dataset", "model", "text_model", "split", "seed", "ratio", "params", "status"),
     *("val_accuracy", "test_accuracy", "val_macro_f1", "test_macro_f1", "val_loss", "test_loss"),
-    *("epochs", "best_epoch", "seconds", "stack_size", "device", "peak_memory_mb"),
+    *("epochs", "best_epoch", "seconds", "stack_size", "device", "host", "peak_memory_mb"),
     *("trainable_parameters", "error"),
 ]
 

@@ -58,6 +58,7 @@ class Costs(Stored):
     """Training and evaluation, without the stages. A stack's time is divided among its runs."""
     stack_size: int
     device: str
+    host: str
     peak_memory_mb: float
     trainable_parameters: int
 

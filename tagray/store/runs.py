@@ -1,10 +1,10 @@
 """The run store, which is the record of every study. docs/store.md describes its files."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -18,6 +18,7 @@ from tagray.hashing import digest
 from tagray.store.records import Manifest, Record, RunSpec
 
 FORMAT = 1
+Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
 
 
@@ -93,6 +94,12 @@ class RunStore:
                 record = Record(spec=run, status="failed", error=str(cause))
                 _write(self.record_file(run.run_id), record.model_dump_json().encode())
 
+    def forget_failures(self, run_ids: Iterable[str]) -> None:
+        """Before a retry, so that from then on a record means that the run has ended."""
+        for run_id, record in self.records(run_ids).items():
+            if record.status == "failed":
+                self.record_file(run_id).unlink(missing_ok=True)
+
     def record(self, run_id: str) -> Record | None:
         """None if the run is absent or its record is damaged. Either way it is trained again."""
         try:
@@ -120,6 +127,14 @@ class RunStore:
     def weights_file(self, run_id: str) -> Path:
         return self.root / "weights" / f"{run_id}.safetensors"
 
+    def checkpoint_file(self, run_ids: Sequence[str], stacked: bool) -> Path:
+        """Of runs that are trained at once. Its name starts with the first one's id."""
+        return self.root / "checkpoints" / f"{run_ids[0]}-{digest(run_ids, stacked)}.safetensors"
+
+    def last_checkpoint_ns(self, run_id: str) -> int:
+        paths = (self.root / "checkpoints").glob(f"{run_id}-*")
+        return max((path.stat().st_mtime_ns for path in paths), default=0)
+
     def _outputs(self, run_id: str) -> Path:
         return self.root / "outputs" / f"{run_id}.safetensors"
 
@@ -129,7 +144,7 @@ def study_id(manifest: Manifest) -> str:
     return digest(manifest.name, manifest.metric, manifest.points)[:8]
 
 
-def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The arrays whose names start with `prefix`, by the rest of their names."""
     return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 

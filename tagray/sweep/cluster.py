@@ -4,7 +4,9 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,8 +15,11 @@ from unittest.mock import patch
 
 import ray
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tagray.console import count
+from tagray.errors import TagrayError
+from tagray.sweep.remote import launch_settings
 
 _OBJECT_STORE_BYTES = 1 << 30
 
@@ -29,7 +34,18 @@ class Machines:
 
     @classmethod
     def current(cls) -> "Machines":
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        """For a cluster that scales, the workers that it may start, up or not."""
+        launch = launch_settings() or {}
+        if launch.get("slurm"):
+            nodes = sorted(launch["workers"], key=lambda node: -node["GPU"])[
+                : launch["max_workers"]
+            ]
+            if not nodes:
+                raise TagrayError("The cluster may start no worker. Raise max_workers.")
+        else:
+            expected = int(os.environ.get("TAGRAY_NODES", 1))  # Those of a fixed allocation.
+            while len(nodes := [n["Resources"] for n in ray.nodes() if n["Alive"]]) < expected:
+                time.sleep(1)
         nodes = [n for n in nodes if n.get("GPU")] or [n for n in nodes if n.get("CPU")] or nodes
         return cls(
             cpus=max(1, int(sum(node.get("CPU", 0) for node in nodes))),
@@ -42,6 +58,16 @@ class Machines:
         return f"{count(self.cpus, 'CPU')} and {count(self.gpus, 'GPU')}"
 
 
+def check_gpu() -> None:
+    """A worker that was given a GPU must not fall back to its CPU, except in the SLURM sandbox."""
+    pretend = os.environ.get("TAGRAY_PRETEND_GPUS")
+    if ray.get_gpu_ids() and not torch.cuda.is_available() and not pretend:
+        raise TagrayError(
+            f"{socket.gethostname()} gave this job a GPU that torch {torch.__version__} cannot "
+            "use. Install a CUDA build of torch that suits the node's driver."
+        )
+
+
 @contextmanager
 def connected() -> Iterator[Machines]:
     """Use the caller's Ray, or the cluster at RAY_ADDRESS, or else a private one for this block."""
@@ -49,7 +75,8 @@ def connected() -> Iterator[Machines]:
         if not ray.is_initialized():
             if os.environ.get("RAY_ADDRESS"):
                 stack.callback(ray.shutdown)
-                ray.init(logging_level=logging.ERROR)
+                workers = {"HOME": str(Path.home()), "HF_HUB_CACHE": HF_HUB_CACHE}
+                ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": workers})
             else:
                 stack.enter_context(_private_ray())
         yield Machines.current()

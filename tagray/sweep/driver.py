@@ -10,64 +10,72 @@ from tagray.store.cache import StageCache, in_build_order
 from tagray.sweep.overview import show_plan
 from tagray.sweep.plan import Plan, plan_study, stages_of
 from tagray.sweep.relations import export_relations
+from tagray.sweep.remote import find_cluster, run_on_cluster
 from tagray.sweep.study import Study
 from tagray.training.trial import Trial
 
 
 def run_study(study: Study) -> Results:
-    plan, cache, pending = start(study)
-    fetch(pending, cache)
-    plan.store.add_study(plan.manifest, plan.graphs)
-
     from tagray.sweep.mirror import Mirror
 
-    mirror = Mirror(plan.store, plan.manifest)
-    if pending:
-        with mirror.live() as ended:
-            _train(plan, cache, pending, ended)
-        prune_weights(plan.store, plan.manifest)
-    export_relations(plan, cache)
-    results = Results.of(plan.store, plan.manifest)
+    plan = carry_out(study, prepare=False)
+    results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
     mirrored = mirror.try_sync(plan.manifest.run_ids, results.winners["run_id"])
     return replace(results, mlflow_url=mirror.url if mirrored else None)
 
 
-def start(study: Study) -> tuple[Plan, StageCache, list[Trial]]:
-    """Plan the study and show the plan. Also returns the trials that are still to train."""
-    plan, cache = plan_study(study), StageCache(cache_root())
-    pending = plan.pending()
-    show_plan(plan, pending, cache)
-    return plan, cache, pending
+def show(study: Study) -> Plan:
+    plan = plan_study(study)
+    show_plan(plan, _cache())
+    return plan
 
 
-def fetch(trials: Sequence[Trial], cache: StageCache) -> None:
-    for checkpoint in {stage.checkpoint for stage in cache.missing(stages_of(trials))}:
+def fetch(trials: Sequence[Trial]) -> None:
+    for checkpoint in {stage.checkpoint for stage in _cache().missing(stages_of(trials))}:
         if checkpoint:
             checkpoint.fetch()
 
 
-def prepare(plan: Plan, cache: StageCache) -> None:
-    """Build the stages, and train nothing."""
-    from tagray.sweep.cluster import connected
-    from tagray.sweep.stages import StageBuilder
+def carry_out(study: Study, prepare: bool) -> Plan:
+    """Train what is missing, or only build its stages: on the cluster if one is up, or here."""
+    plan = show(study)
+    pending = plan.pending()
+    fetch(pending)
+    plan.store.add_study(plan.manifest, plan.graphs)
+    if _cache().missing(stages_of(pending)) if prepare else pending:
+        if cluster := find_cluster():
+            run_on_cluster(cluster, plan, prepare)
+        else:
+            _work(plan, prepare)
+    export_relations(plan, _cache())
+    return plan
 
-    plan.store.add_study(plan.manifest, plan.graphs)  # Pins the models that the stages are for.
-    if cache.missing(stages_of(plan.trials)):
-        with connected() as machines:
-            for cause in StageBuilder(stages_of(plan.trials), cache, machines).build().values():
-                raise cause
-    export_relations(plan, cache)
+
+def work_here(study: Study, prepare: bool) -> None:
+    """A head's part. It also ends the mirroring, since the user may have logged out."""
+    from tagray.sweep.mirror import Mirror
+
+    plan = plan_study(study)
+    _work(plan, prepare)
+    winners = Results.of(plan.store, plan.manifest).winners["run_id"]
+    Mirror(plan.store, plan.manifest).try_sync(plan.manifest.run_ids, winners)
 
 
-def _train(plan: Plan, cache: StageCache, trials: list[Trial], ended: list[str]) -> None:
+def _work(plan: Plan, prepare: bool) -> None:
     # Imported here, so that a finished study prints its table without waiting for Ray.
     from tagray.sweep.cluster import connected
+    from tagray.sweep.mirror import Mirror
     from tagray.sweep.stages import StageBuilder
     from tagray.sweep.tuning import Tuning
 
-    with connected() as machines:
+    trials, cache = plan.pending(), _cache()
+    with connected() as machines, Mirror(plan.store, plan.manifest).live() as ended:
         console.print(f"Ray has {machines}.")
         failures = StageBuilder(stages_of(trials), cache, machines).build()
+        if prepare:
+            for cause in failures.values():
+                raise cause
+            return
         ready = []
         for trial in trials:
             stages = in_build_order(trial.inputs.stages)
@@ -82,3 +90,8 @@ def _train(plan: Plan, cache: StageCache, trials: list[Trial], ended: list[str])
                 advance(len(run_ids))
 
             Tuning(plan, cache, machines, on_runs).train(ready)
+    prune_weights(plan.store, plan.manifest)
+
+
+def _cache() -> StageCache:
+    return StageCache(cache_root())

@@ -21,6 +21,10 @@ from tagray.store.records import GridPoint, Manifest, Record, RunSpec
 from tagray.store.runs import RunStore, under
 
 _SYNC_EVERY_S = 5
+_WITHOUT_LOCKS = (
+    " If this disk cannot lock files, as on some NFS and Lustre mounts, first set "
+    "MLFLOW_TRACKING_URI to a server, or to sqlite:/// and a file on a local disk."
+)
 _PARENT = "mlflow.parentRunId"
 # Without it, the UI opens an experiment on a page for generative AI that shows no runs.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
@@ -84,6 +88,7 @@ class Mirror:
             console.print(
                 f"MLflow was not updated ({reason}). The runs are safe in {self.store.root}, "
                 "and `tagray sync` mirrors them later."
+                + (_WITHOUT_LOCKS if self.uri.startswith("sqlite") else "")
             )
             return False
         return True
@@ -155,7 +160,7 @@ class Mirror:
         if record.error or self._tag(spec.run_id, _MIRRORED):  # A retry clears the old error.
             tags["tagray.error"] = (record.error or "")[:2000]
         if record.costs:
-            tags["tagray.device"] = record.costs.device
+            tags |= {"tagray.device": record.costs.device, "tagray.host": record.costs.host}
         client.log_batch(
             mlflow_id,
             metrics=self._metrics(record),
@@ -193,7 +198,7 @@ class Mirror:
             return []
         # The record's own time, because MLflow drops a repeated metric only if that is equal too.
         at = int(record.finished_at.timestamp() * 1000)
-        final = record.scores | record.costs.model_dump(exclude={"device"})
+        final = record.scores | record.costs.model_dump(exclude={"device", "host"})
         final |= {"epochs": record.epochs, "best_epoch": record.best_epoch}
         curves = under("curve.", self.store.outputs(record.spec.run_id))
         return [Metric(name, value, at, 0) for name, value in final.items()] + [

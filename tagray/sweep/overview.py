@@ -1,17 +1,17 @@
 """The plan as the user sees it before anything runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tagray.console import console, count
 from tagray.store.cache import StageCache
 from tagray.store.records import GridPoint, TextSetup
 from tagray.sweep.plan import Plan, stages_of
-from tagray.training.trial import Trial
 
 
-def show_plan(plan: Plan, pending: Sequence[Trial], cache: StageCache) -> None:
+def show_plan(plan: Plan, cache: StageCache) -> None:
+    pending = plan.pending()
     planned, left = len(plan.manifest.run_ids), sum(len(trial.runs) for trial in pending)
     console.print(
         f"Study {plan.manifest.name}: {count(planned, 'run')}, {planned - left:,} stored, "

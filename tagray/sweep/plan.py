@@ -1,6 +1,6 @@
 """From a study to its runs. Every mistake that can be seen beforehand is refused here."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import product
@@ -53,18 +53,13 @@ class Plan:
 
     def pending(self) -> list[Trial]:
         """The trials cut down to the runs that are absent or failed."""
-        done = {run_id for run_id in self.manifest.run_ids if self.store.is_done(run_id)}
-        return without(self.trials, done)
-
-
-def without(trials: Sequence[Trial], run_ids: Set[str]) -> list[Trial]:
-    """The trials less these runs, and less any run that an earlier trial already holds."""
-    seen, left = set(run_ids), []
-    for trial in trials:
-        if runs := [run for run in trial.runs if run.run_id not in seen]:
-            seen.update(run.run_id for run in runs)
-            left.append(replace(trial, runs=runs))
-    return left
+        todo = {run_id for run_id in self.manifest.run_ids if not self.store.is_done(run_id)}
+        trials = []
+        for trial in self.trials:
+            if runs := [run for run in trial.runs if run.run_id in todo]:
+                todo -= {run.run_id for run in runs}  # Two rows may be one run, under two names.
+                trials.append(replace(trial, runs=runs))
+        return trials
 
 
 def stages_of(trials: Sequence[Trial]) -> list[Stage]:

@@ -1,7 +1,8 @@
 """Building a study's stages, with the language-model work spread over Ray."""
 
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import ray
@@ -10,18 +11,20 @@ from ray.exceptions import RayError, RayTaskError
 from tagray.console import progress_bar
 from tagray.stages.text import ModelStage
 from tagray.store.cache import Stage, StageCache
-from tagray.sweep.cluster import Machines
+from tagray.sweep.cluster import Machines, check_gpu
 from tagray.sweep.resources import stage_workers
 
 Job = Callable[[], None]
+_LOSSES_ALLOWED = 3
 
 
-@ray.remote(max_restarts=2, max_task_retries=2)
 class _Worker:
     """An actor, so that the model is loaded once and its memory is freed before training."""
 
-    def run(self, job: Job) -> None:
-        job()
+    def run(self, job: Job | None) -> None:
+        if job is not None:
+            check_gpu()
+            job()
 
 
 class StageBuilder:
@@ -29,6 +32,8 @@ class StageBuilder:
         self.waiting, self.cache, self.machines = cache.missing(stages), cache, machines
         self.checkpoints = {stage.checkpoint for stage in self.waiting if stage.checkpoint}
         self.failures: dict[str, BaseException] = {}
+        self.workers: list[Any] = []
+        self.up: set[Any] = set()
 
     def build(self) -> dict[str, BaseException]:
         """Return the cause for each stage that failed, by key. The others are still built."""
@@ -41,7 +46,7 @@ class StageBuilder:
                 self.waiting = [stage for stage in self.waiting if stage not in ready]
                 self._build_together(ready)
         finally:
-            for worker in self.__dict__.get("workers", []):
+            for worker in self.workers:
                 ray.kill(worker)
         return self.failures
 
@@ -73,27 +78,40 @@ class StageBuilder:
                     raise cause
                 advance(len(shards[index]))
 
-    @cached_property
-    def workers(self) -> list[Any]:
-        largest = max((checkpoint.weight_bytes() for checkpoint in self.checkpoints), default=0)
-        number, options = stage_workers(self.machines, largest)
-        return [_Worker.options(**options).remote() for _ in range(number)]  # type: ignore[attr-defined]
-
     def _spread(self, jobs: Sequence[Job]) -> Iterator[tuple[int, BaseException | None]]:
-        """Yield each job's index and error as it ends. A worker gets a job only once it is up."""
-        if not jobs:
-            return
-        queue = list(enumerate(jobs))[::-1]
-        busy = {worker.__ray_ready__.remote(): (worker, -1) for worker in self.workers}
-        for _ in jobs:
-            index = -1
-            while index < 0:
-                [ended], _ = ray.wait(list(busy))
-                worker, index = busy.pop(ended)
-                if queue:
-                    following, job = queue.pop()
-                    busy[worker.run.remote(job)] = worker, following
-            yield index, _error_of(ended)
+        """Yield each job's index and error as it ends.
+
+        A worker gets a job only once it is up, so none waits on one that is still queued. A lost
+        worker is replaced, and its job goes to the next that is free.
+        """
+        largest = max((checkpoint.weight_bytes() for checkpoint in self.checkpoints), default=0)
+        most, options = stage_workers(self.machines, largest)
+        queue, left, losses = deque(range(len(jobs))), len(jobs), Counter[int | None]()
+        tasks: dict[Any, tuple[Any, int | None]] = {}
+        while left:
+            while len(self.workers) < min(most, left):
+                self.workers.append(ray.remote(**options)(_Worker).remote())
+            busy = [worker for worker, _ in tasks.values()]
+            for worker in self.workers:
+                if queue and worker not in busy:
+                    index = queue.popleft() if worker in self.up else None
+                    tasks[worker.run.remote(None if index is None else jobs[index])] = worker, index
+            [ended], _ = ray.wait(list(tasks))
+            worker, index = tasks.pop(ended)
+            error = _error_of(ended)
+            if isinstance(error, RayError):
+                self.workers.remove(worker)
+                losses[index] += 1
+                if index is not None and losses[index] <= _LOSSES_ALLOWED:
+                    queue.appendleft(index)
+                    continue
+                if losses[None] > _LOSSES_ALLOWED * most:
+                    raise error
+            else:
+                self.up.add(worker)
+            if index is not None:
+                left -= 1
+                yield index, error
 
 
 def _most_outputs(stage: Stage) -> int:

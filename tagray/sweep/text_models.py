@@ -1,5 +1,6 @@
 """From `--lm`, `--features` and `--writer` to pinned models and the names of table rows."""
 
+import os
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,8 +10,9 @@ from tagray.data.graph import TextGraph
 from tagray.data.load import with_features
 from tagray.devices import native_precision
 from tagray.errors import TagrayError, unknown
-from tagray.lm.checkpoint import DEFAULT_LM, Checkpoint, current_revision, locate
+from tagray.lm.checkpoint import DEFAULT_LM, Checkpoint, Precision, current_revision, locate
 from tagray.store.records import Pin, TextSetup
+from tagray.sweep.remote import launch_settings
 from tagray.sweep.study import Study
 from tagray.training.method import Method
 
@@ -81,7 +83,15 @@ class TextModels:
             from_hub = not Path(name).is_absolute()
             self.pins[name] = Pin(
                 revision=earlier.revision if earlier and from_hub else current_revision(name),
-                default_precision=earlier.default_precision if earlier else native_precision(),
+                default_precision=earlier.default_precision if earlier else _workers_precision(),
             )
         pin = self.pins[name]
         return Checkpoint(name, pin.revision, self.study.precision or pin.default_precision)
+
+
+def _workers_precision() -> Precision:
+    """A login node cannot see the workers' GPUs, so cluster.yaml says what suits them."""
+    launch = launch_settings() or {}
+    with_gpus = launch.get("slurm") and any(node["GPU"] for node in launch.get("workers", ()))
+    real = not os.environ.get("TAGRAY_PRETEND_GPUS")
+    return launch["precision"] if with_gpus and real else native_precision()

@@ -13,10 +13,12 @@ import ray
 import torch
 from ray import tune
 
+from tagray.errors import TagrayError
 from tagray.store.cache import StageCache
+from tagray.store.records import RunSpec
 from tagray.store.runs import RunStore
-from tagray.sweep.cluster import Machines
-from tagray.sweep.plan import Plan, without
+from tagray.sweep.cluster import Machines, check_gpu
+from tagray.sweep.plan import Plan
 from tagray.sweep.resources import trial_resources
 from tagray.training.trial import ExecutorKind, Trial, run_trial
 
@@ -24,9 +26,10 @@ _TUNE_SWITCHES = {
     "RAY_AIR_NEW_OUTPUT": "0",  # The new output prints a banner on stdout at every verbosity.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The run store is the record.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C should stop the sweep, not end it as if done.
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",  # Workers may be queued for days.
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # Sweeps resume from the store, not from Tune's state.
 }
-_CRASHES_ALLOWED = 1
+_CRASHES_ALLOWED = 2
 OnRuns = Callable[[list[str]], None]
 
 
@@ -56,14 +59,16 @@ class GridPointTrainable(tune.Trainable):
         point, sweep = new_config["point"], self.sweep
         torch.set_num_threads(int(point["resources"]["CPU"]))
         trial = sweep.trials[point["number"]]
-        self.groups = run_trial(trial, sweep.cache, sweep.store, sweep.executor)
-        self.runs_left = len(trial.runs)
+        # After a worker's death, some of the trial's runs may have ended already.
+        left = [run for run in trial.runs if not sweep.store.record(run.run_id)]
+        trial, self.runs_left = replace(trial, runs=left), len(left)
+        self.groups = run_trial(trial, sweep.cache, sweep.store, sweep.executor, check_gpu)
         return True
 
     def step(self) -> dict[str, Any]:
-        runs = next(self.groups)
-        self.runs_left -= len(runs)
-        return {"runs": [run.run_id for run in runs], "done": not self.runs_left}
+        if self.runs_left:
+            self.runs_left -= len(next(self.groups))
+        return {"done": not self.runs_left}
 
 
 class Tuning(tune.Callback):
@@ -71,34 +76,38 @@ class Tuning(tune.Callback):
 
     def __init__(self, plan: Plan, cache: StageCache, machines: Machines, on_runs: OnRuns) -> None:
         self.plan, self.cache, self.machines, self.on_runs = plan, cache, machines, on_runs
-        self.ended: set[str] = set()
-        self.crashes: Counter[str] = Counter()
+        self.crashes: Counter[tuple[str, int]] = Counter()
 
     def train(self, trials: Sequence[Trial]) -> None:
-        while trials := without(trials, self.ended):
+        if trials:
             self.trials = _scheduled(trials, self.machines.gpus or self.machines.cpus)
-            before = len(self.ended) + self.crashes.total()
+            self.waiting = [list(trial.runs) for trial in self.trials]
+            self.plan.store.forget_failures(run.run_id for runs in self.waiting for run in runs)
             self._fit()
-            if len(self.ended) + self.crashes.total() == before:
-                raise RuntimeError("Ray Tune stopped without training a run.")
 
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
-    ) -> None:
-        self._end(result["runs"])
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, *_: Any, **__: Any) -> None:
+        self._still_waiting(trial)
 
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        for left in without([self.trials[trial.config["point"]["number"]]], self.ended):
-            run = left.runs[0]
-            self.crashes[run.run_id] += 1
-            if self.crashes[run.run_id] > _CRASHES_ALLOWED:
-                cause = f"Its worker died twice, perhaps out of memory. {trial.get_error()}"
-                self.plan.store.add_failures([run], cause)
-                self._end([run.run_id])
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        """Tune is about to start the trial again, on another worker."""
+        waiting, store = self._still_waiting(trial), self.plan.store
+        run_id = waiting[0].run_id if waiting else trial.trial_id
+        # A long run may outlast many workers, so only deaths without progress count.
+        attempt = run_id, store.last_checkpoint_ns(run_id)
+        self.crashes[attempt] += 1
+        if self.crashes[attempt] > _CRASHES_ALLOWED:
+            cause = f"worker died three times, perhaps out of memory. {trial.get_error()}"
+            if not waiting:
+                raise TagrayError(f"With nothing left to train, a {cause}")
+            store.add_failures(waiting[:1], f"Its {cause}")
 
-    def _end(self, run_ids: list[str]) -> None:
-        self.ended.update(run_ids)
-        self.on_runs(run_ids)
+    def _still_waiting(self, trial: Any) -> list[RunSpec]:
+        """The trial's runs that have no record. Those that have just got one are reported."""
+        number = trial.config["point"]["number"]
+        ended = self.plan.store.records(run.run_id for run in self.waiting[number])
+        self.on_runs(list(ended))
+        self.waiting[number] = [run for run in self.waiting[number] if run.run_id not in ended]
+        return self.waiting[number]
 
     def _fit(self) -> None:
         plan = self.plan
@@ -128,6 +137,7 @@ class Tuning(tune.Callback):
                     storage_path=scratch,
                     callbacks=[self],
                     verbose=0,
+                    failure_config=tune.FailureConfig(max_failures=-1),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
             ).fit()

@@ -19,6 +19,7 @@ class Executor(ABC):
     weights: dict[str, Tensor]
     """The live parameters and buffers."""
     forward: Forward
+    optimizer: torch.optim.Optimizer
 
     def __init__(self, model: Method, graph: GraphTensors, schedules: Sequence[Schedule]) -> None:
         self.model, self.graph, self.schedules = model, graph, schedules

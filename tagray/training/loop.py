@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tagray.training.checkpoints import Checkpointer
 from tagray.training.evaluation import Evaluator, all_logits
 from tagray.training.executor import Executor
 from tagray.training.method import Method, TrainConfig
@@ -78,13 +79,22 @@ class EarlyStopper:
         return {k: torch.stack([e[k][run] for e in epochs]).cpu().numpy() for k in epochs[0]}
 
 
-def fit(executor: Executor, val_nodes: np.ndarray, val_labels: np.ndarray) -> list[Fit]:
+def fit(
+    executor: Executor,
+    val_nodes: np.ndarray,
+    val_labels: np.ndarray,
+    checkpoints: Checkpointer | None = None,
+) -> list[Fit]:
     """Train until each run has stopped. val_nodes and val_labels: [runs, count]."""
     stopper = EarlyStopper(executor, val_nodes, val_labels)
-    for epoch in range(executor.model.config.epochs):
+    if checkpoints:
+        checkpoints.restore(executor, stopper)
+    for epoch in range(len(stopper.history), executor.model.config.epochs):
         stopper.update(executor.train_epoch(epoch))
         if not stopper.running.any():
             break
+        if checkpoints:
+            checkpoints.save_if_due(executor, stopper)
     stopper.restore_best()
     stacked_logits = all_logits(executor.model, executor.graph, executor.forward, len(val_nodes))
     return [

@@ -1,9 +1,10 @@
 """A trial: one grid point's runs, trained, scored and stored. It knows nothing of Ray."""
 
 import gc
+import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,7 @@ from tagray.store.cache import StageCache
 from tagray.store.records import Costs, Record, RunSpec
 from tagray.store.runs import RunStore
 from tagray.training import loop
+from tagray.training.checkpoints import Checkpointer
 from tagray.training.executor import Executor
 from tagray.training.loop import Fit
 from tagray.training.method import Method, TrainConfig
@@ -40,10 +42,18 @@ class Trial:
 
 
 def run_trial(
-    trial: Trial, cache: StageCache, store: RunStore, executor: ExecutorKind = "auto"
+    trial: Trial,
+    cache: StageCache,
+    store: RunStore,
+    executor: ExecutorKind = "auto",
+    check: Callable[[], None] = lambda: None,
 ) -> Iterator[Sequence[RunSpec]]:
-    """Yield the trial's runs, a group at a time, once their records are stored."""
+    """Yield the trial's runs, a group at a time, once their records are stored.
+
+    An error from `check`, or in opening the inputs, fails them all.
+    """
     try:
+        check()
         trainer = Trainer(trial, cache, executor)
     except Exception as error:
         store.add_failures(trial.runs, error)
@@ -91,21 +101,24 @@ class Trainer:
 
     def train(self, runs: Sequence[RunSpec], store: RunStore) -> None:
         """Store a record for each run of a group. A stack that does not fit is cut in two."""
+        checkpoint = store.checkpoint_file([run.run_id for run in runs], self.stacked)
+        too_large = False
         try:
-            results = list(self.fit(runs))
+            results = list(self.fit(runs, Checkpointer(checkpoint)))
         except Exception as error:
-            if len(runs) == 1 or not is_out_of_memory(error):
+            results, too_large = [], len(runs) > 1 and is_out_of_memory(error)
+            if not too_large:
                 store.add_failures(runs, error)
-                return
-        else:
-            for result in results:
-                self._store(store, *result)
-            return
-        # Outside the handler, whose traceback would keep the stack in memory.
-        self.train(runs[::2], store)
-        self.train(runs[1::2], store)
+        for result in results:
+            self._store(store, *result)
+        checkpoint.unlink(missing_ok=True)
+        if too_large:  # Outside the handler, whose traceback would keep the stack in memory.
+            self.train(runs[::2], store)
+            self.train(runs[1::2], store)
 
-    def fit(self, runs: Sequence[RunSpec]) -> Iterator[tuple[RunSpec, Split, Fit, Costs]]:
+    def fit(
+        self, runs: Sequence[RunSpec], checkpoints: Checkpointer | None = None
+    ) -> Iterator[tuple[RunSpec, Split, Fit, Costs]]:
         device = self.tensors.device
         if self.stacked:
             gc.collect()  # An earlier stack refers to itself, and holds its CUDA graphs until then.
@@ -114,11 +127,12 @@ class Trainer:
         schedules = [self.schedule(run, s.train) for run, s in zip(runs, splits, strict=True)]
         executor = self.executor(schedules)
         val = np.stack([split.val for split in splits])
-        fits = loop.fit(executor, val, self.trial.graph.labels[val])
+        fits = loop.fit(executor, val, self.trial.graph.labels[val], checkpoints)
         costs = Costs(
             seconds=(time.perf_counter() - started) / len(runs),
             stack_size=len(runs),
             device=device_name(device),
+            host=socket.gethostname(),
             peak_memory_mb=memory.megabytes(),
             trainable_parameters=sum(
                 p.numel() for p in executor.model.parameters() if p.requires_grad

@@ -70,7 +70,7 @@ def test_reading_a_store_needs_no_torch(lm):
     assert table[["mean", "std"]].to_numpy() == pytest.approx(by_ratio)
 
 
-def test_only_the_sweep_package_imports_ray_or_mlflow():
+def test_only_sweep_and_slurm_import_ray_or_mlflow():
     importers = set()
     for path in (ROOT / "tagray").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -78,7 +78,7 @@ def test_only_the_sweep_package_imports_ray_or_mlflow():
                 names = [getattr(node, "module", None) or alias.name for alias in node.names]
                 if {name.split(".")[0] for name in names} & {"ray", "mlflow"}:
                     importers.add(path.parent.name)
-    assert importers == {"sweep"}
+    assert importers == {"sweep", "slurm"}
 
 
 def test_a_mistake_has_no_traceback_and_a_dry_run_writes_nothing():

@@ -1,17 +1,20 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from helpers import checkpoint, save_tiny_model, toy_graph
+from huggingface_hub.errors import GatedRepoError
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tagray import TagrayError
 from tagray.lm.batching import map_batches
+from tagray.lm.checkpoint import current_revision
 from tagray.lm.encode import NO_TOKEN, Encode
 from tagray.lm.frozen import load
 from tagray.lm.generate import Generate
@@ -118,6 +121,19 @@ def test_pickled_weights_are_refused(lm, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(TagrayError, match="safetensors"):
         checkpoint(str(folder)).fetch()
+
+
+def test_a_job_names_the_model_that_it_lacks(monkeypatch):
+    monkeypatch.setenv("TAGRAY_OFFLINE", "1")
+    with pytest.raises(TagrayError, match=r"some/model is not in the cache.*--fetch"):
+        current_revision("some/model")
+
+
+def test_a_gated_model_is_explained(monkeypatch):
+    refusal = GatedRepoError("401", response=Mock(headers={}))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=refusal))
+    with pytest.raises(TagrayError, match=r"huggingface\.co/some/model, then set HF_TOKEN"):
+        current_revision("some/model")
 
 
 def test_quantised_rows_are_named_so(lm):

@@ -14,6 +14,9 @@ import psutil
 import pytest
 from helpers import ROOT, SMALL, command, mlflow_runs, tagray, toy_graph, write_folder
 
+from tagray import Study
+from tagray.sweep.plan import plan_study
+
 SCRIPT = [sys.executable, str(ROOT / "sweeps" / "sheaformer_grid.py")]
 
 
@@ -102,6 +105,23 @@ def test_ctrl_c_a_killed_worker_and_a_diverging_run_cost_only_themselves():
     assert driver.returncode == 1, errors
     assert "5 runs of gcn failed: Diverged" in output
     assert csv_of("runs")["status"].value_counts().to_dict() == {"done": 10, "failed": 5}
+
+
+def test_a_run_that_keeps_killing_its_worker_is_failed_while_the_rest_finish(monkeypatch):
+    Path("sitecustomize.py").write_text("""
+import os, sys
+def crash(event, args):
+    if event == "os.rename" and f"outputs/{os.environ['DOOMED']}" in str(args[1]):
+        os._exit(9)
+sys.addaudithook(crash)
+""")
+    folder = write_folder(toy_graph(), Path("toy"))
+    doomed = plan_study(Study(models="mlp", datasets=folder)).manifest.run_ids[1]
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    monkeypatch.setenv("DOOMED", doomed)
+    assert "died three times" in tagray("run", "--model=mlp", "--dataset=toy", status=1).stdout
+    statuses = csv_of("runs").set_index("run_id")["status"]
+    assert (statuses.pop(doomed), statuses.tolist()) == ("failed", ["done"] * 4)
 
 
 def test_two_studies_in_one_python_process(encoder, outside_calls):

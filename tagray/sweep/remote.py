@@ -1,0 +1,170 @@
+"""Running a study on the cluster that `ray up` started, and following it from the login node."""
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tagray.console import console
+from tagray.data.saved import read_graph, write_graph
+from tagray.errors import TagrayError, unknown
+from tagray.files import cache_root
+from tagray.hashing import digest, fields_of
+from tagray.slurm import sweeps
+from tagray.slurm.schedulers import scheduler_of
+from tagray.slurm.state import ClusterState, user_home
+from tagray.store.runs import study_id
+from tagray.sweep.study import Study
+
+if TYPE_CHECKING:
+    from tagray.sweep.plan import Plan
+
+_LOOK_AT_QUEUE_EVERY_S = 15
+
+
+def find_cluster() -> ClusterState | None:
+    """The one that TAGRAY_CLUSTER names, or that was started in this folder, or the only one."""
+    wanted, clusters = os.environ.get("TAGRAY_CLUSTER"), ClusterState.launched()
+    if wanted == "none" or os.environ.get("RAY_ADDRESS"):
+        return None
+    if wanted:
+        names = [cluster.name for cluster in clusters]
+        if wanted not in names:
+            raise unknown("cluster", wanted, [*names, "none"], "TAGRAY_CLUSTER names it.")
+        return ClusterState.named(wanted)
+    # A one-machine cluster that has gone, as after a reboot, is as good as none.
+    clusters = [c for c in clusters if c.read("launch")["slurm"] or is_up(c)]
+    here = [c for c in clusters if c.read("launch")["folder"] == str(Path.cwd())] or clusters
+    if len(here) > 1:
+        listed = ", ".join(cluster.name for cluster in here)
+        raise TagrayError(f"Several clusters are up: {listed}. Choose with TAGRAY_CLUSTER=NAME.")
+    return here[0] if here else None
+
+
+def launch_settings() -> dict[str, Any] | None:
+    """What `ray up` recorded of the cluster that this process is on, or would send a sweep to."""
+    name = os.environ.get("TAGRAY_CLUSTER")
+    cluster = ClusterState.named(name) if name and os.environ.get("RAY_ADDRESS") else find_cluster()
+    return cluster.read("launch") if cluster else None
+
+
+def is_up(cluster: ClusterState) -> bool:
+    if (head := cluster.read("head")) is None:
+        return False
+    with suppress(TagrayError):  # A failing squeue says nothing about the head.
+        job = scheduler_of(cluster).jobs().get(head["job"])
+        return job is not None and not job.ending
+    return True
+
+
+def run_on_cluster(cluster: ClusterState, plan: "Plan", prepare: bool) -> None:
+    """Start the sweep unless it is running, and return when it has ended."""
+    _require_head(cluster)
+    about = {
+        "name": plan.manifest.name,
+        "study": study_id(plan.manifest),
+        "out": str(plan.store.root),
+    }
+    sweep = digest(about, prepare)[:8]
+    if sweeps.is_active(cluster, sweep):
+        console.print(f"Attaching to the sweep that is running on the cluster {cluster.name}.")
+    else:
+        console.print(f"Running on the cluster {cluster.name}. Logging out will not stop it.")
+        _submit(cluster, sweep, about, plan.study, prepare)
+    try:
+        status = _follow(cluster, sweep)
+    except KeyboardInterrupt:
+        console.print(
+            f"\nThe sweep is still running on the cluster {cluster.name}. The same command "
+            f"attaches to it, `tagray status --stop {sweep}` stops it, and `ray down` ends all."
+        )
+        raise Detached from None
+    if status:
+        cause = "was stopped" if status == sweeps.INTERRUPTED else f"ended with status {status}"
+        raise TagrayError(f"The sweep {cause}. The same command continues it.")
+
+
+class Detached(KeyboardInterrupt):
+    """Ctrl-C has ended the watching, and not the sweep."""
+
+
+def _require_head(cluster: ClusterState) -> None:
+    if not is_up(cluster):
+        raise TagrayError(
+            f"The head of the cluster {cluster.name} is not running. Finished runs are kept: after "
+            "`ray up`, the same command continues. To run on this machine instead, use `ray down` "
+            "or TAGRAY_CLUSTER=none."
+        )
+
+
+def _submit(
+    cluster: ClusterState, sweep: str, about: dict[str, str], study: Study, prepare: bool
+) -> None:
+    from tagray.data.load import load_graph
+
+    datasets: list[Any] = []
+    for place, source in enumerate(study.datasets):
+        if not isinstance(source, str | os.PathLike):  # It exists only in this process.
+            graph = load_graph(source)
+            folder = cluster.folder / "sweeps" / sweep / f"{place}-{graph.key}"
+            write_graph(graph, folder)
+            source = {"saved": folder}
+        datasets.append(source)
+    declared = json.dumps(fields_of(replace(study, datasets=datasets)), default=str)
+    cluster.write(f"sweeps/{sweep}/study", json.loads(declared))
+    environment = {k: v for k, v in os.environ.items() if k.startswith(("MLFLOW_", "TAGRAY_"))}
+    environment |= {"HOME": str(user_home()), "TAGRAY_CACHE": str(cache_root())}
+    environment["HF_HUB_CACHE"] = HF_HUB_CACHE
+    arguments = ["-m", __name__, cluster.name, sweep, *(["--prepare"] * prepare)]
+    call = {"arguments": arguments, "folder": str(Path.cwd()), "environment": environment}
+    sweeps.request(cluster, sweep, about, call)
+
+
+def _follow(cluster: ClusterState, sweep: str) -> int:
+    shown, looked_at, queued = 0, time.monotonic(), set[str]()
+    while True:
+        status = cluster.read(f"sweeps/{sweep}/exit")
+        # Opened anew each time, which is what makes NFS show what another machine has written.
+        with sweeps.output_file(cluster, sweep).open("rb") as output:
+            output.seek(shown)
+            lines = b"".join(output.read().rpartition(b"\n")[:2])
+        shown += len(lines)
+        console.print(lines.decode(errors="replace"), end="")
+        if status is not None:
+            return status
+        if time.monotonic() - looked_at > _LOOK_AT_QUEUE_EVERY_S or cluster.read("head") is None:
+            _require_head(cluster)
+            with suppress(TagrayError):
+                for number, job in scheduler_of(cluster).jobs().items():
+                    if job.state == "PENDING" and number not in queued:
+                        console.print(f"Worker {number} is queued ({job.reason}).")
+                        queued.add(number)
+            looked_at = time.monotonic()
+        time.sleep(0.3)
+
+
+def _main(name: str, sweep: str, *flags: str) -> None:
+    """On the head."""
+    from tagray.sweep.driver import work_here
+
+    declared = ClusterState.named(name).read(f"sweeps/{sweep}/study")
+    declared["datasets"] = [
+        read_graph(Path(source["saved"])) if isinstance(source, dict) else source
+        for source in declared["datasets"]
+    ]
+    try:
+        work_here(Study(**declared), prepare=bool(flags))
+    except KeyboardInterrupt:
+        sys.exit(sweeps.INTERRUPTED)
+    except TagrayError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
