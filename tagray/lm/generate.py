@@ -15,7 +15,7 @@ from tagray.lm.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from tagray.lm.frozen import FrozenLM
 
-_TOKEN_BUDGET = {"cpu": 8_192, "cuda": 65_536}
+_TOKEN_BUDGET = {"cpu": 12_288, "cuda": 65_536}
 _PLACEHOLDER = "\ue000"
 
 

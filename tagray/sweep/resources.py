@@ -1,21 +1,25 @@
 """How much of the machines a stage worker or a trial gets."""
 
+from typing import Any
+
 from tagray.store.cache import StageCache
 from tagray.sweep.cluster import Machines
 from tagray.training.trial import Trial
 
 _GIB = 1 << 30
 _CORES_PER_MODEL = 8
+# By default glibc hands each large tensor back to the kernel, and faults its pages in again.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(_GIB), "MALLOC_TRIM_THRESHOLD_": str(2 * _GIB)}
 
 
-def stage_workers(machines: Machines, model_bytes: int) -> tuple[int, dict[str, int]]:
+def stage_workers(machines: Machines, model_bytes: int) -> tuple[int, dict[str, Any]]:
     """How many workers hold a copy of the language model, and the Ray options of each."""
     if machines.gpus:
         return machines.gpus, {"num_gpus": 1, "num_cpus": min(1, machines.cpus // machines.gpus)}
     # A model's matrix products scale well over a few cores, and each copy costs memory.
     fitting = machines.node_memory // (2 * model_bytes + _GIB)
     cpus = machines.node_cpus // max(1, min(machines.node_cpus // _CORES_PER_MODEL, fitting))
-    return machines.cpus // cpus, {"num_cpus": cpus}
+    return machines.cpus // cpus, {"num_cpus": cpus, "runtime_env": {"env_vars": _KEEP_MEMORY}}
 
 
 def trial_resources(
