@@ -3,7 +3,7 @@
 # For sites that forbid sbatch on compute nodes, and for unattended runs. On the login node:
 #
 #   python sweeps/sheaformer_grid.py --dataset cora --fetch
-#   sbatch cluster/sweep.sbatch sweeps/sheaformer_grid.py --dataset cora
+#   env -u HF_TOKEN sbatch cluster/sweep.sbatch sweeps/sheaformer_grid.py --dataset cora
 #
 #SBATCH --job-name=tagray
 #SBATCH --nodes=2
@@ -16,6 +16,7 @@
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append
 set -e
+unset HF_TOKEN HUGGING_FACE_HUB_TOKEN
 
 # Your own set-up lines go here. `python` is that of the shell that ran sbatch.
 

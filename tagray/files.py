@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,12 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     content = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     with atomic(path) as scratch:
         scratch.write_bytes(content)
+
+
+def refresh(folder: Path) -> None:
+    """NFS remembers for up to a minute that a file was absent, unless its folder is opened."""
+    with suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY))
 
 
 def file_hash(path: Path) -> str:

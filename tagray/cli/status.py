@@ -39,6 +39,8 @@ def _show(cluster: "ClusterState") -> None:
 
     jobs = scheduler_of(cluster).jobs()
     typer.echo(f"Cluster {cluster.name} (logs in {cluster.log('').parent})")
+    if problem := cluster.read("problem"):
+        typer.echo(problem)
     if not jobs:
         typer.echo("It has no jobs. `ray up` starts it again, and `ray down` forgets it.")
         return

@@ -1,5 +1,6 @@
 """What each of a cluster's jobs runs: `python -m tagray.slurm.node ROLE FOLDER NODE_TYPE`."""
 
+import json
 import os
 import signal
 import sys
@@ -10,8 +11,9 @@ from pathlib import Path
 import psutil
 
 from tagray.errors import TagrayError
-from tagray.slurm.ray_process import on_slurm, ray_head, ray_worker
-from tagray.slurm.schedulers import Slurm, local_job
+from tagray.files import refresh
+from tagray.slurm.ray_process import has_raylet, on_slurm, ray_head, ray_worker
+from tagray.slurm.schedulers import Slurm, check_node_types, local_job
 from tagray.slurm.state import ClusterState
 from tagray.slurm.sweeps import Drivers
 
@@ -33,11 +35,14 @@ class Stop:
     def wait_for(self, path: Path) -> None:
         while not path.exists() and not self():
             time.sleep(0.2)
+            refresh(path.parent)
 
 
 def run_head(state: ClusterState, job: str, stop: Stop) -> None:
     stop.wait_for(state.token_file)  # `ray up` delivers these once the job is submitted.
     stop.wait_for(state.ray_config)
+    if on_slurm() and not stop():
+        _check_that_workers_can_be_submitted(state)
     drivers = Drivers(state)
     try:
         with ray_head(state, job, on_slurm(), state.read("launch")["dashboard"], stop) as ray:
@@ -50,8 +55,23 @@ def run_head(state: ClusterState, job: str, stop: Stop) -> None:
         _cancel_workers(state, job)  # Any that the autoscaler replaced them with.
 
 
-def run_worker(state: ClusterState, stop: Stop) -> None:
+def _check_that_workers_can_be_submitted(state: ClusterState) -> None:
+    node_types = json.loads(state.ray_config.read_text())["provider"]["node_types"]
+    try:
+        check_node_types(Slurm(state), node_types)
+    except (TagrayError, OSError) as error:
+        raise TagrayError(
+            f"sbatch works on the login node but not within the head's job: {error}\n"
+            "If this site forbids that, use cluster/sweep.sbatch."
+        ) from None
+
+
+def run_worker(state: ClusterState, job: str, stop: Stop) -> None:
     with ray_worker(state) as ray:
+        while ray.poll() is None and not stop() and not has_raylet(ray):
+            time.sleep(0.3)
+        if ray.poll() is None:
+            state.write(f"joined/{job}", True)
         while ray.poll() is None and not stop():
             time.sleep(0.3)
 
@@ -59,9 +79,8 @@ def run_worker(state: ClusterState, stop: Stop) -> None:
 def _cancel_workers(state: ClusterState, head: str) -> None:
     """Queued workers would outlive the head."""
     if on_slurm():
-        known = (name.removeprefix("tags/") for name in state.names("tags/*"))
         with suppress(TagrayError):
-            Slurm(state).cancel([job for job in known if job != head])
+            Slurm(state).cancel([job for job in state.job_ids() if job != head])
 
 
 def main(role: str, folder: str, node_type: str) -> None:
@@ -70,7 +89,7 @@ def main(role: str, folder: str, node_type: str) -> None:
     # How Ray's autoscaler matches this node with its job.
     os.environ.update(RAY_CLOUD_INSTANCE_ID=job, RAY_NODE_TYPE_NAME=node_type)
     try:
-        run_head(state, job, stop) if role == "head" else run_worker(state, stop)
+        (run_head if role == "head" else run_worker)(state, job, stop)
     except TagrayError as error:
         sys.exit(str(error))
 

@@ -1,5 +1,6 @@
 """The node provider that cluster.yaml names. Ray calls it on the login node and on the head."""
 
+import atexit
 import logging
 import re
 import shutil
@@ -8,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from ray.autoscaler.tags import NODE_KIND_HEAD, TAG_RAY_NODE_KIND, TAG_RAY_USER_
 
 from tagray.errors import TagrayError
 from tagray.slurm.runner import START_COMMAND, JobRunner
-from tagray.slurm.schedulers import Job, Slurm, scheduler_of
+from tagray.slurm.schedulers import Job, Slurm, check_node_types, scheduler_of
 from tagray.slurm.settings import NodeType, Site
 from tagray.slurm.state import ClusterState
 
 Config = dict[str, Any]
 Tags = dict[str, str]
 _LIST_EVERY_S = 10
+_FAILED_STARTS_ALLOWED = 3
 
 
 @contextmanager
@@ -48,6 +50,9 @@ class SlurmProvider(NodeProvider):
         self._jobs: dict[str, Job] | None = None
         self._listed_at = 0.0
         self._checked = False
+        # Ray caches the config in /tmp under one name for all users, and for all to read.
+        if cached := provider_config.get("_config_cache_path"):
+            atexit.register(_remove_if_ours, Path(cached))
 
     @staticmethod
     def fillout_available_node_types_resources(config: Config) -> Config:
@@ -89,7 +94,11 @@ class SlurmProvider(NodeProvider):
     @_plainly()
     def prepare_for_head_node(self, cluster_config: Config) -> Config:
         """Called by every `ray up`, so a second one updates the workers' settings."""
+        self.state.require_same_python()
         self._check_node_types()
+        self.state.remove("problem")
+        for job in self.state.job_ids():  # Earlier workers' failures may have been mended.
+            self.state.write(f"joined/{job}", True)
         types = cluster_config["available_node_types"].values()
         workers = [entry["resources"] for entry in types for _ in range(entry["max_workers"])]
         capacity = {"workers": workers, "max_workers": cluster_config["max_workers"]}
@@ -101,6 +110,8 @@ class SlurmProvider(NodeProvider):
         name, head = tags[TAG_RAY_USER_NODE_TYPE], tags[TAG_RAY_NODE_KIND] == NODE_KIND_HEAD
         if head:
             self._begin_cluster()
+        else:
+            self._refuse_if_workers_keep_dying()
         python = self.state.read("launch")["python"]
         role = "head" if head else "worker"
         site = Site.model_validate({k: self.state.read("launch")[k] for k in Site.model_fields})
@@ -126,10 +137,19 @@ class SlurmProvider(NodeProvider):
         launch = {"python": sys.executable, "folder": str(Path.cwd()), "slurm": on_slurm}
         self.state.write("launch", launch | self.site.model_dump())
 
+    def _refuse_if_workers_keep_dying(self) -> None:
+        """Ray would go on submitting them, and use up the user's allocation."""
+        state, alive = self.state, self.jobs()
+        ended = [j for j in state.job_ids() if j not in alive and state.log(j).exists()]
+        last = sorted(ended, key=int)[-_FAILED_STARTS_ALLOWED:]
+        if len(last) == _FAILED_STARTS_ALLOWED and not any(state.read(f"joined/{j}") for j in last):
+            problem = f"Workers end before they join the cluster. {state.log_tail(last[-1])}"
+            state.write("problem", f"{problem}\nMend the cause, then run `ray up` again.")
+            raise TagrayError(problem)
+
     def _check_node_types(self) -> None:
         if not self._checked:
-            for name, node_config in self.provider_config["node_types"].items():
-                self.scheduler.check(name, NodeType.parse(node_config, _place(name)))
+            check_node_types(self.scheduler, self.provider_config["node_types"])
             self._checked = True
 
     def jobs(self, max_age_s: float = _LIST_EVERY_S) -> dict[str, Job]:
@@ -196,13 +216,18 @@ class SlurmProvider(NodeProvider):
             time.sleep(1)
 
     def _forget(self) -> None:
-        for name in ("tags", "sweeps", "home"):
+        for name in ("tags", "joined", "sweeps", "home"):
             shutil.rmtree(self.state.folder / name, ignore_errors=True)
-        self.state.remove("launch", "head")
+        self.state.remove("launch", "head", "problem")
         self.state.token_file.unlink(missing_ok=True)
 
     def get_command_runner(self, log_prefix: str, node_id: str, *_: Any, **__: Any) -> JobRunner:
         return JobRunner(self, node_id)
+
+
+def _remove_if_ours(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _place(name: str) -> str:

@@ -149,10 +149,16 @@ def _becomes_healthy(
         time.sleep(0.5)
         with suppress(OSError):
             socket.create_connection((address.rpartition(":")[0], last_port), timeout=5).close()
-            if any(child.name() == "raylet" for child in psutil.Process(process.pid).children()):
+            if has_raylet(process):
                 check = [*_RAY, "health-check", f"--address={address}"]
                 if subprocess.run(check, env=_environment(state)).returncode == 0:
                     return process.poll() is None
+    return False
+
+
+def has_raylet(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(psutil.Error):
+        return any(child.name() == "raylet" for child in psutil.Process(process.pid).children())
     return False
 
 

@@ -14,7 +14,7 @@ import click
 from ray.autoscaler.command_runner import CommandRunnerInterface
 
 from tagray.slurm.forwarding import forwarded
-from tagray.slurm.schedulers import job_environment
+from tagray.slurm.schedulers import SMALLER_JOB, job_environment
 from tagray.slurm.state import write_private
 
 if TYPE_CHECKING:
@@ -66,9 +66,11 @@ class JobRunner(CommandRunnerInterface):
         reported = None
         while (self.state.read("head") or {}).get("job") != self.job:
             if (job := self.provider.jobs(max_age_s=3).get(self.job)) is None:
-                log = self.state.log(self.job)
-                tail = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
-                click.echo("\n".join([f"The head ended before Ray was up. From {log}:", *tail]))
+                click.echo(f"The head ended before Ray was up. {self.state.log_tail(self.job)}")
+                raise click.ClickException("The head did not start.")
+            if job.never_starts:
+                self.provider.terminate_node(self.job)
+                click.echo(f"SLURM would never start the head ({job.reason}). {SMALLER_JOB}")
                 raise click.ClickException("The head did not start.")
             if job.state == "PENDING" and job.reason not in (reported, "", "None"):
                 click.echo(f"The head, job {self.job}, is queued ({job.reason}).", err=True)

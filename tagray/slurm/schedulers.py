@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import psutil
 
@@ -22,6 +22,7 @@ _NOT_INHERITED = re.compile(
     r"|RAY_(ADDRESS|AUTH_|CLOUD_|NODE_|OVERRIDE_|ENABLE_WINDOWS|enable_autoscaler)|\w+_METRIC_PORT"
     rf"|HF_TOKEN$|HUGGING_FACE_HUB_TOKEN|{USER_HOME}"
 )
+SMALLER_JOB = "Edit `time`, or the size of the job, in its node_config."
 _KEYS_BY_REASON = {
     "partition": "`partition`",
     "account": "`account`",
@@ -39,6 +40,11 @@ class Job(NamedTuple):
     node: str
     reason: str = ""
     time_left: str = ""
+
+    @property
+    def never_starts(self) -> bool:
+        limits = "PartitionTimeLimit|PartitionConfig|MaxWall|PerJob|PerNode|BadConstraints"
+        return self.state == "PENDING" and re.search(limits, self.reason) is not None
 
     @property
     def ending(self) -> bool:
@@ -74,6 +80,11 @@ def _has_slurm() -> bool:
     except TagrayError as error:
         return "configuration source" not in str(error)  # The programs alone are installed.
     return True
+
+
+def check_node_types(scheduler: Scheduler, node_types: dict[str, Any]) -> None:
+    for name, node_config in node_types.items():
+        scheduler.check(name, NodeType.parse(node_config, name))
 
 
 def job_environment() -> dict[str, str]:
@@ -152,8 +163,9 @@ class ThisMachine:
         return job
 
     def jobs(self) -> dict[str, Job]:
-        known = (name.removeprefix("tags/") for name in self.state.names("tags/*"))
-        return {job: Job("RUNNING", "localhost") for job in known if self._process(job)}
+        return {
+            job: Job("RUNNING", "localhost") for job in self.state.job_ids() if self._process(job)
+        }
 
     def cancel(self, jobs: Sequence[str]) -> None:
         processes = [process for job in jobs if (process := self._process(job))]

@@ -13,6 +13,7 @@ WARNING_S = 120
 """How long before its time limit a head is told to stop its sweeps."""
 
 _OUR_OPTIONS = {
+    "clusters": "run `ray up` on that cluster's login node",
     **dict.fromkeys(["gres", "gpus-per-node", "gpus-per-task"], "use `gpus`"),
     **dict.fromkeys(["cpus-per-task", "cpus-per-gpu"], "use `cpus`"),
     **dict.fromkeys(["mem", "mem-per-cpu", "mem-per-gpu"], "use `memory_gb`"),

@@ -2,11 +2,13 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tagray.files import atomic
+from tagray.errors import TagrayError
+from tagray.files import atomic, refresh
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "TAGRAY_OFFLINE": "1"}
 """Compute nodes often have no internet, so a job that lacks a file says so and does not wait."""
@@ -25,7 +27,11 @@ def clusters_root() -> Path:
 
 @dataclass(frozen=True)
 class ClusterState:
-    """launch: how `ray up` was called.  head: the running head's addresses.  tags/JOB: Ray's."""
+    """Small JSON entries.
+
+    launch: how `ray up` was called.  head: the running head's addresses.  tags/JOB: Ray's tags.
+    joined/JOB: the worker got as far as Ray.  problem: why no more workers are submitted.
+    """
 
     folder: Path
 
@@ -58,6 +64,23 @@ class ClusterState:
     def log(self, job: str) -> Path:
         return self.folder / "logs" / f"{job}.log"
 
+    def log_tail(self, job: str) -> str:
+        log = self.log(job)
+        lines = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
+        return "\n".join([f"From {log}:", *lines])
+
+    def job_ids(self) -> list[str]:
+        """Of every job submitted for this head, ended or not."""
+        return [name.removeprefix("tags/") for name in self.names("tags/*")]
+
+    def require_same_python(self) -> None:
+        python = self.read("launch")["python"]
+        if Path(python).parent != Path(sys.executable).parent:
+            raise TagrayError(
+                f"The cluster {self.name} runs another environment, {python}. Give this project "
+                "a cluster_name of its own in cluster.yaml, or set TAGRAY_CLUSTER=none."
+            )
+
     def create(self) -> None:
         for path in (self.folder, self.head_home, self.log("").parent):
             path.mkdir(parents=True, exist_ok=True)
@@ -65,6 +88,7 @@ class ClusterState:
 
     def read(self, name: str) -> Any:
         """None if there is no such entry."""
+        refresh(self._path(name).parent)
         try:
             return json.loads(self._path(name).read_text())
         except FileNotFoundError:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tagray.console import progress_bar
-from tagray.files import atomic
+from tagray.files import atomic, refresh
 from tagray.hashing import digest, fields_of
 from tagray.lm.checkpoint import Checkpoint
 from tagray.store.shards import Shard, ShardStore
@@ -105,6 +105,7 @@ class StageCache:
         return ShardStore(self.root / "shards")
 
     def __getitem__(self, stage: Stage) -> StageFolder:
+        refresh(self.root / "stages")
         return StageFolder(self.root / "stages" / stage.key)
 
     def missing(self, stages: Iterable[Stage]) -> list[Stage]:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from tagray.data.graph import TextGraph
 from tagray.data.saved import read_graph, write_graph
 from tagray.errors import TagrayError, unknown
-from tagray.files import atomic, write_arrays
+from tagray.files import atomic, refresh, write_arrays
 from tagray.hashing import digest
 from tagray.store.records import Manifest, Record, RunSpec
 
@@ -102,6 +102,7 @@ class RunStore:
 
     def record(self, run_id: str) -> Record | None:
         """None if the run is absent or its record is damaged. Either way it is trained again."""
+        refresh(self.root / "runs")
         try:
             return Record.model_validate_json(self.record_file(run_id).read_bytes())
         except (FileNotFoundError, ValidationError):

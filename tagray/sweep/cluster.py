@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import site
 import socket
 import tempfile
@@ -17,11 +18,15 @@ import ray
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tagray.console import count
+from tagray.console import console, count
 from tagray.errors import TagrayError
 from tagray.sweep.remote import launch_settings
 
 _OBJECT_STORE_BYTES = 1 << 30
+_ON_LOGIN_NODE = (
+    "No cluster is up, so this trains here. On a login node, press Ctrl-C and run "
+    "`ray up cluster.yaml` first."
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,8 @@ def connected() -> Iterator[Machines]:
                 workers = {"HOME": str(Path.home()), "HF_HUB_CACHE": HF_HUB_CACHE}
                 ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": workers})
             else:
+                if shutil.which("sbatch") and "SLURM_JOB_ID" not in os.environ:
+                    console.print(_ON_LOGIN_NODE, style="yellow")
                 stack.enter_context(_private_ray())
         yield Machines.current()
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ from tagray.store.records import GridPoint, Manifest, Record, RunSpec
 from tagray.store.runs import RunStore, under
 
 _SYNC_EVERY_S = 5
+_LOCK_TIMEOUT_S = 600
 _WITHOUT_LOCKS = (
     " If this disk cannot lock files, as on some NFS and Lustre mounts, first set "
     "MLFLOW_TRACKING_URI to a server, or to sqlite:/// and a file on a local disk."
@@ -118,8 +120,10 @@ class Mirror:
     def _lock(self) -> AbstractContextManager[Any]:
         """One writer at a time: SQLite fails when two processes create one database."""
         if self.uri.startswith("sqlite:///"):
-            return FileLock(self.uri.removeprefix("sqlite:///").partition("?")[0] + ".lock")
-        return FileLock(self.store.root / "mlflow.lock")
+            path = Path(self.uri.removeprefix("sqlite:///").partition("?")[0] + ".lock")
+        else:  # On a local disk, since a server is the way out where the shared one cannot lock.
+            path = Path(tempfile.gettempdir(), f"tagray.{os.getuid()}.{digest(self.uri)}.lock")
+        return FileLock(path, timeout=_LOCK_TIMEOUT_S)
 
     def _list_runs(self, client: MlflowClient) -> None:
         """Learn of the runs made since the last look, perhaps by another sweep."""

@@ -17,7 +17,7 @@ from tagray.errors import TagrayError, unknown
 from tagray.files import cache_root
 from tagray.hashing import digest, fields_of
 from tagray.slurm import sweeps
-from tagray.slurm.schedulers import scheduler_of
+from tagray.slurm.schedulers import SMALLER_JOB, scheduler_of
 from tagray.slurm.state import ClusterState, user_home
 from tagray.store.runs import study_id
 from tagray.sweep.study import Study
@@ -66,6 +66,7 @@ def is_up(cluster: ClusterState) -> bool:
 def run_on_cluster(cluster: ClusterState, plan: "Plan", prepare: bool) -> None:
     """Start the sweep unless it is running, and return when it has ended."""
     _require_head(cluster)
+    cluster.require_same_python()
     about = {
         "name": plan.manifest.name,
         "study": study_id(plan.manifest),
@@ -127,7 +128,7 @@ def _submit(
 
 
 def _follow(cluster: ClusterState, sweep: str) -> int:
-    shown, looked_at, queued = 0, time.monotonic(), set[str]()
+    shown, looked_at, queued = 0, time.monotonic(), set[tuple[str, str]]()
     while True:
         status = cluster.read(f"sweeps/{sweep}/exit")
         # Opened anew each time, which is what makes NFS show what another machine has written.
@@ -140,13 +141,21 @@ def _follow(cluster: ClusterState, sweep: str) -> int:
             return status
         if time.monotonic() - looked_at > _LOOK_AT_QUEUE_EVERY_S or cluster.read("head") is None:
             _require_head(cluster)
-            with suppress(TagrayError):
-                for number, job in scheduler_of(cluster).jobs().items():
-                    if job.state == "PENDING" and number not in queued:
-                        console.print(f"Worker {number} is queued ({job.reason}).")
-                        queued.add(number)
+            if problem := cluster.read("problem"):
+                cluster.write(f"sweeps/{sweep}/stop", True)
+                raise TagrayError(problem)
+            _show_queue(cluster, queued)
             looked_at = time.monotonic()
         time.sleep(0.3)
+
+
+def _show_queue(cluster: ClusterState, shown: set[tuple[str, str]]) -> None:
+    with suppress(TagrayError):
+        for number, job in scheduler_of(cluster).jobs().items():
+            if job.state == "PENDING" and (number, job.reason) not in shown:
+                shown.add((number, job.reason))
+                hopeless = f" It will never start. {SMALLER_JOB}" if job.never_starts else ""
+                console.print(f"Worker {number} is queued ({job.reason}).{hopeless}")
 
 
 def _main(name: str, sweep: str, *flags: str) -> None:

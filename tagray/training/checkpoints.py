@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -14,44 +13,46 @@ from tagray.files import write_arrays
 from tagray.store.runs import under
 from tagray.training.executor import Executor
 
-if TYPE_CHECKING:
-    from tagray.training.loop import EarlyStopper
-
 SAVE_EVERY_S = 60.0
+Tensors = dict[str, Tensor]
+History = list[Tensors]
 
 
 @dataclass
 class Checkpointer:
-    """Batch order and dropout follow from the epoch's number, so they need no saving."""
+    """Keeps an executor's state, a `history` with an entry per epoch, and `more` tensors.
+
+    Batch order and dropout follow from the epoch's number, so they need no saving.
+    """
 
     path: Path
     saved_at: float = field(default_factory=time.monotonic)
 
-    def save_if_due(self, executor: Executor, stopper: "EarlyStopper") -> None:
+    def save_if_due(self, executor: Executor, history: History, more: Tensors) -> None:
         if time.monotonic() - self.saved_at < SAVE_EVERY_S:
             return
-        state = _live_state(executor, stopper) | {"random.cpu": torch.get_rng_state()}
+        state = _live_state(executor, more) | {"random.cpu": torch.get_rng_state()}
         if executor.graph.device.type == "cuda":
             state["random.cuda"] = torch.cuda.get_rng_state()
-        for name in stopper.history[0]:
-            state[f"history.{name}"] = torch.stack([epoch[name] for epoch in stopper.history])
+        for name in history[0]:
+            state[f"history.{name}"] = torch.stack([epoch[name] for epoch in history])
         for number, moments in executor.optimizer.state_dict()["state"].items():
             state |= {f"optimizer.{number}.{name}": value for name, value in moments.items()}
         write_arrays(self.path, {name: value.cpu().numpy() for name, value in state.items()})
         self.saved_at = time.monotonic()
 
-    def restore(self, executor: Executor, stopper: "EarlyStopper") -> None:
+    def restore(self, executor: Executor, history: History, more: Tensors) -> None:
         """A missing or damaged file leaves the fit at its start."""
         try:
             saved = {name: torch.from_numpy(a) for name, a in load_file(self.path).items()}
         except (FileNotFoundError, SafetensorError):
             return
         device = executor.graph.device
-        for name, tensor in _live_state(executor, stopper).items():
+        for name, tensor in _live_state(executor, more).items():
             tensor.copy_(saved[name].view_as(tensor))
-        history = under("history.", saved)
-        for values in zip(*(curve.to(device) for curve in history.values()), strict=True):
-            stopper.history.append(dict(zip(history, values, strict=True)))
+        curves = under("history.", saved)
+        for values in zip(*(curve.to(device) for curve in curves.values()), strict=True):
+            history.append(dict(zip(curves, values, strict=True)))
         optimizer = executor.optimizer.state_dict()
         for key, value in under("optimizer.", saved).items():
             number, name = key.split(".")
@@ -62,10 +63,5 @@ class Checkpointer:
             torch.cuda.set_rng_state(saved["random.cuda"])
 
 
-def _live_state(executor: Executor, stopper: "EarlyStopper") -> dict[str, Tensor]:
-    counters = ("best_score", "best_loss", "best_epoch", "epochs", "running", "diverged")
-    return {
-        **{f"weights.{name}": value for name, value in executor.weights.items()},
-        **{f"best.{name}": value for name, value in stopper.best_weights.items()},
-        **{name: getattr(stopper, name) for name in counters},
-    }
+def _live_state(executor: Executor, more: Tensors) -> Tensors:
+    return {f"weights.{name}": value for name, value in executor.weights.items()} | more

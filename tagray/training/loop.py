@@ -70,6 +70,12 @@ class EarlyStopper:
             torch.where(runs, self.live_weights[name], best, out=best)
         self.running &= self.epochs - self.best_epoch < self.config.patience
 
+    @property
+    def state(self) -> dict[str, Tensor]:
+        counters = ("best_score", "best_loss", "best_epoch", "epochs", "running", "diverged")
+        best = {f"best.{name}": value for name, value in self.best_weights.items()}
+        return best | {name: getattr(self, name) for name in counters}
+
     def restore_best(self) -> None:
         for name, best in self.best_weights.items():
             self.live_weights[name].copy_(best)
@@ -88,13 +94,13 @@ def fit(
     """Train until each run has stopped. val_nodes and val_labels: [runs, count]."""
     stopper = EarlyStopper(executor, val_nodes, val_labels)
     if checkpoints:
-        checkpoints.restore(executor, stopper)
+        checkpoints.restore(executor, stopper.history, stopper.state)
     for epoch in range(len(stopper.history), executor.model.config.epochs):
         stopper.update(executor.train_epoch(epoch))
         if not stopper.running.any():
             break
         if checkpoints:
-            checkpoints.save_if_due(executor, stopper)
+            checkpoints.save_if_due(executor, stopper.history, stopper.state)
     stopper.restore_best()
     stacked_logits = all_logits(executor.model, executor.graph, executor.forward, len(val_nodes))
     return [

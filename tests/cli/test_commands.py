@@ -19,6 +19,8 @@ from helpers import (
     write_folder,
 )
 
+from tagray import load_graph
+
 
 def test_two_spreadsheets_become_predictions_by_the_docs_two_commands(encoder):
     truth = toy_graph()
@@ -122,3 +124,14 @@ def test_prepare_builds_the_stages_and_trains_nothing(empty_cache):
     assert "stages to build" in tagray(*arguments, "--prepare").stderr
     assert "stages to build" not in tagray(*arguments, "--dry-run").stderr
     assert not Path("results/runs").exists()
+
+
+def test_the_docs_description():
+    page = (ROOT / "docs" / "own-data.md").read_text()
+    Path("dataset.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    papers = {"Paper ID": ["a", "b"], "Title": "T", "Abstract": "A", "Topic": ["cs.LG", "cs.CL"]}
+    pd.DataFrame(papers).to_excel("library.xlsx", sheet_name="Papers")
+    Path("citations.csv").write_text("citing,cited\na,b")
+    graph = load_graph(".")
+    assert (graph.name, graph.texts[0], graph.edges.tolist()) == ("papers", "T\nA", [[0, 1]])
+    assert graph.class_names == ("machine learning", "computational linguistics")

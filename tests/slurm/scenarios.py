@@ -158,6 +158,14 @@ def faults(sweep):
     Path("bin/squeue").chmod(0o755)
     os.environ["PATH"] = f"{Path.cwd()}/bin:{os.environ['PATH']}"
     file = variant("cluster.yaml", {"max_workers": 2, "idle_timeout_minutes": 0.2}, gpus=2, cpus=1)
+    config = yaml.safe_load(Path(file).read_text())
+    types = config["available_node_types"]
+    types["gpu"]["max_workers"] = 1
+    types["typed"] = {
+        **types["gpu"],
+        "node_config": types["gpu"]["node_config"] | {"gpus": "a100:2"},
+    }
+    Path(file).write_text(yaml.safe_dump(config))
     sh(f"ray up -y {file}")
     [head] = jobs()
 
@@ -167,7 +175,7 @@ def faults(sweep):
     wait_until(lambda: "is queued" in Path("first.log").read_text(), "the workers are queued")
     assert "pending" in sh("tagray status")
     watcher.send_signal(signal.SIGINT)
-    assert watcher.wait() == 130
+    assert watcher.wait(300) == 130
     assert "still running on the cluster" in Path("first.log").read_text()
     sh(f"scancel {blocker}")
 
@@ -181,7 +189,9 @@ def faults(sweep):
     time.sleep(20)
     Path("outage").unlink()
     assert sorted(jobs()) == sorted([head, *workers])
-    assert f"{stored()} of 16 runs" in sh("tagray status")
+    status = sh("tagray status")
+    assert f"{stored()} of 16 runs" in status
+    assert " typed " in status
 
     sh(f"scancel {workers[0]}")
     wait_until(lambda: set(held()) - set(workers), "another worker takes over")
@@ -192,7 +202,7 @@ def faults(sweep):
     sh(f"scancel {workers[1]}")
     wait_until(lambda: jobs("-tPD"), "a worker is queued")
     sh(f"scancel --batch --signal=USR1 {head}")  # What SLURM sends before the time limit.
-    assert watcher.wait() == 2
+    assert watcher.wait(300) == 2
     assert "ray up" in Path("second.log").read_text()
     wait_until(lambda: not jobs(), "no worker outlives the head")
     sh("scontrol update nodename=n2,n3 state=resume")
@@ -202,7 +212,7 @@ def faults(sweep):
     watcher = start(sweep, "third.log")
     wait_until(lambda: stored() >= 11, "a new head continues")
     sh(f"scancel {min(jobs(), key=int)}")
-    assert watcher.wait() == 2
+    assert watcher.wait(300) == 2
 
     Path("gate").unlink()
     sh(f"ray up -y {file}")
@@ -213,17 +223,18 @@ def faults(sweep):
 
 
 def batch_job(sweep):
-    """Two minutes, with the warning one minute before the end."""
     let_through(4)
-    options = "--parsable --time=2 --signal=B:USR1@60 --cpus-per-task=1 --output=batch.log"
+    options = "--parsable --cpus-per-task=1 --output=batch.log"
     job = sh(
         f"sbatch {options} {ROOT}/cluster/sweep.sbatch {sweep.removeprefix('python ')}"
     ).strip()
+    wait_until(lambda: stored() >= 4, "the first allocation trains")
+    sh(f"scancel --batch --signal=USR1 {job}")
     wait_until(lambda: "Restarts=1" in sh(f"scontrol show job {job}"), "the job requeues itself")
     wait_until(lambda: jobs("-tPD"), "it is queued again")
-    print(stored(), "runs were stored in the first allocation")
+    assert stored() < 16
     Path("gate").unlink()
-    sh(f"scontrol update job {job} StartTime=now TimeLimit=20")  # SLURM would wait two minutes.
+    sh(f"scontrol update job {job} StartTime=now")  # SLURM would wait two minutes.
     wait_until(lambda: not jobs(), "it finishes")
     assert "JobState=COMPLETED" in sh(f"scontrol show job {job}"), Path("batch.log").read_text()
     assert_nothing_is_left()

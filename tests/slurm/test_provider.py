@@ -10,6 +10,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from tagray import TagrayError
 from tagray.slurm import schedulers
 from tagray.slurm.provider import SlurmProvider
+from tagray.slurm.runner import START_COMMAND
 from tagray.slurm.settings import NodeType, Site
 from tagray.sweep.cluster import check_gpu
 from tagray.sweep.text_models import _workers_precision
@@ -152,3 +153,40 @@ def test_an_unusable_gpu_is_an_error_outside_the_sandbox(monkeypatch):
         check_gpu()
     monkeypatch.setenv("TAGRAY_PRETEND_GPUS", "1")
     check_gpu()
+
+
+def test_workers_that_keep_dying_at_the_start_are_not_submitted_for_ever(fake_slurm):
+    (answers, _), provider = fake_slurm, started(SHIPPED[0])
+    answers["squeue"] = "7|RUNNING|n1|None|1:00"
+
+    def submit(job):
+        answers["sbatch"] = job
+        provider.create_node({}, {"ray-node-type": "worker", "ray-user-node-type": "gpu"}, 1)
+        provider.state.log(job).write_text("modul: command not found")
+        provider.jobs(max_age_s=0)
+
+    for job in ("8", "9", "10"):
+        submit(job)
+    with pytest.raises(click.ClickException, match="modul: command not found"):
+        submit("11")
+    assert "ray up" in provider.state.read("problem")
+    provider.prepare_for_head_node(bootstrapped(SHIPPED[0]))
+    submit("11")
+    assert provider.state.read("problem") is None
+
+
+def test_a_head_that_would_never_start_is_cancelled(fake_slurm, capsys):
+    (answers, calls), provider = fake_slurm, started(SHIPPED[0])
+    answers["squeue"] = "7|PENDING||QOSMaxWallDurationPerJobLimit|1:00"
+    provider.jobs(max_age_s=0)
+    with pytest.raises(click.ClickException):
+        provider.get_command_runner("", "7").run(START_COMMAND)
+    assert "Edit `time`" in capsys.readouterr().out
+    assert calls[-1][0] == ("scancel", "--quiet", "7")
+
+
+def test_another_projects_cluster_is_not_reused(fake_slurm, monkeypatch):
+    provider = started(SHIPPED[0])
+    monkeypatch.setattr("sys.executable", "/other/.venv/bin/python")
+    with pytest.raises(click.ClickException, match="cluster_name of its own"):
+        provider.prepare_for_head_node(bootstrapped(SHIPPED[0]))

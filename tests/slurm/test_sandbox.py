@@ -10,7 +10,17 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, SMALL, mlflow_runs, small_study, toy_graph, train_here, write_folder
+from helpers import (
+    ROOT,
+    SMALL,
+    mlflow_runs,
+    small_study,
+    tagray,
+    toy_graph,
+    train_here,
+    write_folder,
+)
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tagray.report.results import Results
 from tagray.store.runs import RunStore
@@ -64,11 +74,13 @@ def assert_same_as_a_local_run(study, monkeypatch):
 
 
 def test_rays_commands_and_two_clusters_on_a_node(lm, monkeypatch):
-    in_sandbox("commands", GCN_SWEEP)
-    assert assert_same_as_a_local_run(small_study("gcn", lm, GRAPH, out="local"), monkeypatch) < {
-        "n2",
-        "n3",
-    }
+    """The sweep uses a hub model, fetched beforehand since the sandbox cannot reach the hub."""
+    encoder = "all-MiniLM-L6-v2"
+    monkeypatch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)
+    tagray("run", "--model=gcn", "--features", encoder, "--fetch")
+    in_sandbox("commands", f"{GCN_SWEEP} --features {encoder}")
+    study = small_study("gcn", lm, GRAPH, features=encoder, out="local")
+    assert assert_same_as_a_local_run(study, monkeypatch) < {"n2", "n3"}
 
 
 def test_ray_up_refuses_what_would_never_run():

@@ -16,6 +16,7 @@ from tagray.stages.adjacency import Adjacency
 from tagray.stages.text import NodeStates
 from tagray.store.cache import Stage, StageCache, StageFolder
 from tagray.training.batch import Batch
+from tagray.training.checkpoints import Checkpointer, History
 from tagray.training.method import Method, TrainConfig
 from tagray.training.plain import PlainExecutor
 from tagray.training.schedule import Schedule
@@ -61,8 +62,14 @@ class Pretraining(Stage):
         nodes = np.arange(graph.num_nodes)
         schedule = Schedule(self.seed, nodes, nodes * 0, len(nodes), self.schedule.batch_size)
         executor = PlainExecutor(model, graph, schedule)
-        losses = [float(executor.train_epoch(epoch)) for epoch in range(self.schedule.epochs)]
-        if not np.isfinite(losses).all():
+        checkpoints = Checkpointer(cache.root / "checkpoints" / f"{self.key}.safetensors")
+        history: History = []
+        checkpoints.restore(executor, history, {})
+        for epoch in range(len(history), self.schedule.epochs):
+            history.append({"loss": executor.train_epoch(epoch)})
+            checkpoints.save_if_due(executor, history, {})
+        checkpoints.path.unlink(missing_ok=True)
+        if not history[-1]["loss"].isfinite():
             raise TagrayError("Pre-training diverged. Lower pretrain_lr.")
         for name, value in model.adapter.state_dict(prefix="adapter.").items():
             out[name] = value.cpu().numpy()
