@@ -8,7 +8,7 @@ import networkx
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from tagray import TagrayError, load_graph
@@ -236,6 +236,8 @@ CELLS = st.text(st.sampled_from("ab,;|\t\"' \n=é日"), max_size=12).map(str.str
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.dictionaries(CELLS.filter(bool), CELLS, min_size=1), st.sampled_from(",;\t|"))
 def test_any_cells_survive(texts, separator):
+    # With both tabs and line breaks in a cell, a TSV can also be read as one without quoting.
+    assume(separator != "\t" or "\t" not in "".join([*texts, *texts.values()]))
     rows = [NODES[0], *([id_, text, "x"] for id_, text in texts.items())]
     graph = load(as_csv(rows, delimiter=separator), "")
     assert dict(zip(graph.ids, graph.texts, strict=True)) == texts
