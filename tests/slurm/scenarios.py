@@ -241,6 +241,8 @@ def batch_job(sweep):
 
 
 if __name__ == "__main__":
+    # A test run in the background ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         globals()[sys.argv[1]](sys.argv[2])
     finally:
