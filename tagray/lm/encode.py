@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,9 +19,10 @@ _TOKEN_BUDGET = {"cpu": 768, "cuda": 16_384}
 
 @dataclass(frozen=True)
 class Encode:
-    """Reads each text, followed by `prompt`, and keeps these parts of the last layer's states.
+    """Reads each text, followed by `prompt`, and keeps these parts of the model's states.
 
-    mean          [width]  the mean over the text's tokens
+    mean          [width]  the last layer's mean over the text's tokens
+    meanN         [width]  the same after N layers, for each N in `inner_layers`
     prompted      [width]  the state of the prompt's last token, if there is a prompt
     token_states  [sampled_tokens, width]  the states at a sample of the text's positions
     next_tokens   [sampled_tokens]  the tokens that follow those positions, or NO_TOKEN
@@ -35,10 +36,11 @@ class Encode:
     max_tokens: int
     prompt: str = ""
     sampled_tokens: int = 0
+    inner_layers: tuple[int, ...] = ()
 
     def outputs(self) -> dict[str, str]:
         """Each output's cache key. Passes that agree on an output share it."""
-        depends_on: dict[str, object] = {"mean": None}
+        depends_on: dict[str, object] = {f"mean{n}": None for n in ("", *self.inner_layers)}
         if self.prompt:
             depends_on["prompted"] = self.prompt
         if self.sampled_tokens:
@@ -69,9 +71,11 @@ class Encode:
             ids, mask = lm.pad([rows[i] + prompt for i in batch], side="right")
             # Causal attention never sees padding on the right, and is faster without a mask.
             options = {"use_cache": False} if lm.causal else {"attention_mask": mask}
-            states = lm.model.base_model(input_ids=ids, **options).last_hidden_state
+            output = lm.model.base_model(
+                input_ids=ids, output_hidden_states=bool(self.inner_layers), **options
+            )
             return [
-                self._read(states[place], rows[i], len(prompt), int(seeds[i]))
+                self._read(output, place, rows[i], len(prompt), int(seeds[i]))
                 for place, i in enumerate(batch)
             ]
 
@@ -85,9 +89,14 @@ class Encode:
         return arrays
 
     def _read(
-        self, states: torch.Tensor, text: list[int], prompt_length: int, seed: int
+        self, output: Any, row: int, text: list[int], prompt_length: int, seed: int
     ) -> dict[str, torch.Tensor]:
-        read = {"mean": states[: len(text)].mean(dim=0, dtype=torch.float32)}
+        states = output.last_hidden_state[row]
+        pooled = {f"mean{n}": output.hidden_states[n][row] for n in self.inner_layers}
+        read = {
+            name: layer[: len(text)].mean(dim=0, dtype=torch.float32)
+            for name, layer in (pooled | {"mean": states}).items()
+        }
         if self.prompt:
             read["prompted"] = states[len(text) + prompt_length - 1].to(torch.float32, copy=True)
         if self.sampled_tokens:

@@ -231,12 +231,15 @@ def batch_job(sweep):
     wait_until(lambda: stored() >= 4, "the first allocation trains")
     sh(f"scancel --batch --signal=USR1 {job}")
     wait_until(lambda: "Restarts=1" in sh(f"scontrol show job {job}"), "the job requeues itself")
-    wait_until(lambda: jobs("-tPD"), "it is queued again")
+    wait_until(lambda: "JobState=PENDING" in sh(f"scontrol show job {job}"), "it is queued again")
     assert stored() < 16
     Path("gate").unlink()
-    sh(f"scontrol update job {job} StartTime=now")  # SLURM would wait two minutes.
+    # SLURM would wait two minutes. A start within the second of the requeue gets a credential
+    # that the nodes take for the revoked one.
+    sh(f"scontrol update job {job} StartTime=now+5")
     wait_until(lambda: not jobs(), "it finishes")
-    assert "JobState=COMPLETED" in sh(f"scontrol show job {job}"), Path("batch.log").read_text()
+    ended = sh(f"scontrol show job {job}")
+    assert "JobState=COMPLETED" in ended, ended + Path("batch.log").read_text()
     assert_nothing_is_left()
 
 
