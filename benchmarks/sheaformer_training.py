@@ -59,7 +59,7 @@ def with_plain_loop(trial: Trial) -> list[float]:
         edge_attr = config.edge_scale * whole.edge("relation", adapter.edge_in)
         for layer, block in zip(adapter.layers, whole.blocks, strict=True):
             x = layer(x, edge_attr, block)
-        h = adapter.node_out(standardised(x[nodes].flatten(1)))
+        h = adapter.widened(x[nodes])
         z = config.prompt_scale * graph.nodes["prompted"][nodes]
         return model.head(standardised(adapter.fuse(h, z)))
 

@@ -20,6 +20,12 @@ def native_precision() -> Literal["fp32", "bf16", "fp16"]:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def compute_dtype(precision: str) -> torch.dtype:
+    """Quantised weights are multiplied in the device's own precision."""
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    return dtypes.get(precision) or dtypes[native_precision()]
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 

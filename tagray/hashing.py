@@ -19,6 +19,8 @@ def _describe(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         content = hashlib.sha256(np.ascontiguousarray(value).data)
         return [value.dtype.str, value.shape, content.hexdigest()]
+    if isinstance(value, type):
+        return [value.__name__, getattr(value, "version", None)]
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if hasattr(value, "key"):

@@ -34,8 +34,8 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def lm(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-llama", "llama")
+def lm(encoder):
+    return save_tiny_model(Path(encoder).with_name("tiny-llama"), "llama")
 
 
 @pytest.fixture(scope="session")

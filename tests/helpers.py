@@ -35,7 +35,11 @@ SMALL = {
         **{"stalk": 2, "channels": 8, "edge_width": 4, "fusion_width": 8, "fanout": 4},
         **{"relation_tokens": 3, "pretrain_epochs": 1, "pretrain_tokens": 4},
         **{"lr": 0.01, "batch_size": 16},
-    }
+    },
+    "gat": {"lr": 0.02},
+    "hybrid": {"lr": 0.01, "hidden": 16, "dropout": 0.2},
+    "engine": {"lr": 0.01, "hidden": 16, "batch_size": 32, "dropout": 0.2},
+    "llaga": {"lr": 0.05, "batch_size": 32, "hops": 2, "fanout": 3},
 }
 
 
@@ -104,8 +108,15 @@ def checkpoint(folder, precision="fp32"):
 
 
 def small_study(model, lm, graph=None, settings=None, **fields):
-    text = {"lms": [lm]} if find_method(model).reads == "lm" else {}
-    grid = SMALL.get(model, {}) | {"epochs": 12} | (settings or {})
+    """On tiny models: `lm`, and the encoder that is saved beside it."""
+    method, encoder = find_method(model), str(Path(lm).with_name("tiny-bert"))
+    text = {"lms": [lm]} if method.reads.lm or method.reads.writer else {}
+    grid = {"epochs": 12} | SMALL.get(model, {})
+    if method.reads.features not in (None, "tfidf"):
+        text["features"] = [encoder]
+    if method.Config().model_dump().get("encoder"):
+        grid["encoder"] = encoder
+    grid |= settings or {}
     defaults = {"models": [model], "datasets": [graph or toy_graph()], "seeds": [0], "grid": grid}
     return Study(**defaults | text | fields)
 

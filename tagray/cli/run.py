@@ -27,14 +27,15 @@ def run(
         Texts, _option("--dataset", "NAME|PATH", "Repeatable. Default: scipy.")
     ] = None,
     lms: Annotated[
-        Texts, _option("--lm", "ID|PATH", "The causal LM of methods that use one. Repeatable.")
+        Texts, _option("--lm", "ID|PATH", "The LM of methods that use one. Repeatable.")
     ] = None,
     features: Annotated[
         Texts,
         _option("--features", "KIND", "tfidf, bow, given, a model or FILE.npy. Repeatable."),
     ] = None,
     writer: Annotated[
-        str | None, _option("--writer", "ID|PATH", "The LM that writes relations. Default: --lm.")
+        str | None,
+        _option("--writer", "ID|URL#MODEL", "Writes relations and explanations. Default: --lm."),
     ] = None,
     precision: Annotated[
         Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None,
@@ -57,6 +58,9 @@ def run(
     compare: Annotated[
         Texts, _option("--compare", _AXIS, "An axis with a row per value. Repeatable.")
     ] = None,
+    ablate: Annotated[
+        Texts, _option("--ablate", _AXIS, "A row per value, changing nothing else. Repeatable.")
+    ] = None,
     tune: Annotated[bool, _option("--tune", None, "Add each method's default grid.")] = False,
     metric: Annotated[
         Literal["accuracy", "macro-f1"] | None,
@@ -70,7 +74,9 @@ def run(
     out: Annotated[Path | None, _option("--out", "DIR", "The run store. Default: results.")] = None,
     dry_run: Annotated[bool, _option("--dry-run", None, "Only show the plan.")] = False,
     fetch: Annotated[bool, _option("--fetch", None, "Only download what it needs.")] = False,
-    prepare: Annotated[bool, _option("--prepare", None, "Only build its stages.")] = False,
+    prepare: Annotated[
+        bool, _option("--prepare", None, "Only build its label-free stages.")
+    ] = False,
 ) -> None:
     """Run a study, training only what the run store lacks."""
     from tagray.console import console
@@ -79,7 +85,7 @@ def run(
 
     study = _study(context.obj, context.params)
     if dry_run:
-        driver.show(study)
+        driver.estimate(driver.show(study))
     elif fetch:
         driver.fetch(driver.show(study).trials)
     else:
@@ -111,7 +117,7 @@ def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
     }
     for key in options.keys() & {"seeds", "ratios"}:
         options[key] = [value.strip().lower() for value in options[key].split(",")]
-    for key in options.keys() & {"grid", "compare"}:
+    for key in options.keys() & {"grid", "compare", "ablate"}:
         options[key] = parse_axes(options[key])
     if declared is not None:
         return declared.overridden(**options)

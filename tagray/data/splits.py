@@ -36,6 +36,20 @@ class Split:
         return replace(self, train=self.train[:count])
 
 
+@dataclass(frozen=True, eq=False)
+class Supervision:
+    """All the labels that a run's stages may see."""
+
+    train: np.ndarray
+    train_labels: np.ndarray
+    val: np.ndarray
+    val_labels: np.ndarray
+
+    @classmethod
+    def of(cls, graph: TextGraph, train: np.ndarray, val: np.ndarray) -> "Supervision":
+        return cls(train, graph.labels[train], val, graph.labels[val])
+
+
 def draw_split(graph: TextGraph, kind: SplitKind, seed: int) -> Split:
     """Depends on the ids and on which nodes have a label, not on the labels or the row order."""
     labelled = np.flatnonzero(graph.labels != UNLABELLED)

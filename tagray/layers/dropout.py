@@ -17,7 +17,7 @@ Matrix = TypeVar("Matrix", Tensor, SparseMatrix)
 
 def hashed_dropout(x: Matrix, p: float, row_keys: Tensor) -> Matrix:
     """Drop entries of x [rows, ...] with probability p. Equal int64 keys give equal row masks."""
-    rows = _scramble(row_keys)
+    rows = scramble(row_keys)
     # A random word times a fixed odd one is uniform, so each entry costs one multiplication.
     threshold = int((p - 0.5) * 2**32)
     if isinstance(x, SparseMatrix):
@@ -30,10 +30,10 @@ def hashed_dropout(x: Matrix, p: float, row_keys: Tensor) -> Matrix:
 
 
 def _column_words(width: int, device: torch.device) -> Tensor:
-    return _scramble(torch.arange(1, width + 1, device=device)) | 1
+    return scramble(torch.arange(1, width + 1, device=device)) | 1
 
 
-def _scramble(keys: Tensor) -> Tensor:
+def scramble(keys: Tensor) -> Tensor:
     """int64 to well-mixed int32. The products wrap around."""
     keys = keys * 0x2545F4914F6CDD1D
     keys = (keys ^ (keys >> 32)) * 0x5851F42D4C957F2D

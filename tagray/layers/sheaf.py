@@ -97,6 +97,5 @@ class SheafLayer(nn.Module):
         own, other = self.maps(x, edge_attr, block)
         # W2 commutes with L, and after it there are fewer nodes to multiply.
         diffused = sheaf_laplacian(mixed, own, other, block) @ self.right
-        edges = block.sum_arcs(edge_attr * block.mask[:, None]) * block.scale[targets, None] ** 2
-        update = diffused + self.edge_message(edges).view_as(diffused)
+        update = diffused + self.edge_message(block.mean_arcs(edge_attr)).view_as(diffused)
         return (1 + self.epsilon.tanh()) * x[targets] - F.elu(update)

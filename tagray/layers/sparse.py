@@ -29,14 +29,6 @@ class Pattern:
         offsets = _offsets(self.columns, self.width)
         return Pattern(offsets, self.rows[order], len(self.offsets) - 1), order
 
-    def entries(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The positions of these rows' non-zeros, and for each its place in `rows`."""
-        starts = self.offsets[rows]
-        counts = self.offsets[rows + 1] - starts
-        owner = torch.repeat_interleave(counts)
-        shift = starts - (counts.cumsum(0) - counts)
-        return torch.arange(len(owner), device=rows.device) + shift[owner], owner
-
     def multiply(self, values: Tensor, dense: Tensor) -> Tensor:
         """[rows, f] from dense [width, f], or [runs, rows, f] from dense [runs, width, f]."""
         columns, starts, shape = self.columns, self.offsets[:-1], dense.shape
@@ -69,7 +61,7 @@ class SparseMatrix:
         return _Product.apply(self.pattern, self.values, dense)
 
     def __getitem__(self, rows: Tensor) -> "SparseMatrix":
-        entries, owner = self.pattern.entries(rows)
+        entries, owner = ragged_entries(self.pattern.offsets, rows)
         offsets = _offsets(owner, len(rows))
         pattern = Pattern(offsets, self.pattern.columns[entries], self.pattern.width)
         return SparseMatrix(pattern, self.values[entries])
@@ -86,6 +78,15 @@ class SparseMatrix:
             return NotImplemented
         x, weight, bias = args
         return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+def ragged_entries(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions offsets[r]:offsets[r + 1] of these rows, and for each its place in `rows`."""
+    starts = offsets[rows]
+    counts = offsets[rows + 1] - starts
+    owner = torch.repeat_interleave(counts)
+    shift = starts - (counts.cumsum(0) - counts)
+    return torch.arange(len(owner), device=rows.device) + shift[owner], owner
 
 
 def _offsets(rows: Tensor, num_rows: int) -> Tensor:

@@ -16,10 +16,11 @@ from tagray.hashing import digest
 Precision = Literal["fp32", "bf16", "fp16", "int8", "nf4"]
 
 DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _SUGGESTIONS = (
     DEFAULT_LM,
     "meta-llama/Llama-2-7b-hf",
-    "sentence-transformers/all-MiniLM-L6-v2",
+    SENTENCE_ENCODER,
     "sentence-transformers/all-mpnet-base-v2",
     "intfloat/e5-large-v2",
     "google-bert/bert-base-uncased",
@@ -63,16 +64,23 @@ class Checkpoint:
     @property
     def context_tokens(self) -> int:
         config = self._config()
-        config |= config.get("text_config") or {}
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**20
         # These number their positions from 2.
         return positions - 2 * bool(
             re.search("roberta|mpnet|camembert", config.get("model_type", ""))
         )
 
+    @property
+    def depth(self) -> int:
+        """The number of transformer layers."""
+        config = self._config()
+        names = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        return next(config[name] for name in names if name in config)
+
     def _config(self) -> dict[str, Any]:
         try:
-            return json.loads(self.config_file.read_bytes())
+            config = json.loads(self.config_file.read_bytes())
+            return (config.get("text_config") or {}) | config
         except (OSError, ValueError) as error:
             raise TagrayError(f"Cannot read {self.config_file} ({error}). {_IF_MOVED}") from None
 

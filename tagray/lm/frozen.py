@@ -1,7 +1,9 @@
 """Loading a frozen language model and its tokenizer."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -10,12 +12,12 @@ import huggingface_hub
 import torch
 import transformers
 
-from tagray.devices import default_device, native_precision
+from tagray.devices import compute_dtype, default_device
 from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_CHARS_PER_TOKEN = 32
+_PLACEHOLDER = "\ue000"
 
 
 class FrozenLM:
@@ -43,10 +45,14 @@ class FrozenLM:
     def model(self) -> Any:
         device = default_device()
         precision = self.checkpoint.precision
-        dtype = _DTYPES.get(precision) or _DTYPES[native_precision()]
+        dtype = compute_dtype(precision)
         auto = transformers.AutoModelForCausalLM if self.causal else transformers.AutoModel
         # Importing bitsandbytes would otherwise fetch a kernel from the hub.
-        with patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
+        # Loading must also leave the seed's stream alone, since a model may be loaded already.
+        with (
+            patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+            torch.random.fork_rng(devices=[]),
+        ):
             model = auto.from_pretrained(
                 self.checkpoint.folder,
                 dtype=dtype,
@@ -78,6 +84,32 @@ class FrozenLM:
             max_length=max_tokens,
         )["input_ids"]
 
+    def end_ids(self) -> list[int]:
+        """The tokens that end an answer. The first is the one to train on."""
+        stated = self.config.eos_token_id
+        if (self.checkpoint.folder / "generation_config.json").exists():
+            stated = transformers.GenerationConfig.from_pretrained(
+                self.checkpoint.folder
+            ).eos_token_id
+        ids = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        return [token for token in dict.fromkeys(ids) if token is not None] or [self.pad_id]
+
+    def frame(self, opening: str = "") -> tuple[list[int], list[int]]:
+        """The tokens around a request: the model's chat template, where it has one."""
+        if self.tokenizer.chat_template:
+            text = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": _PLACEHOLDER}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                strftime_now=date(2025, 1, 1).strftime,  # Some templates state the date.
+            )
+        else:
+            text = f"{self.tokenizer.bos_token or ''}{_PLACEHOLDER}\n"
+        parts = (text + opening).split(_PLACEHOLDER)
+        before, after = self.tokenizer(parts, add_special_tokens=False)["input_ids"]
+        return before, after
+
     def pad(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids and their attention mask, both [rows, longest]."""
 
@@ -106,7 +138,31 @@ _loaded: dict[Checkpoint, FrozenLM] = {}
 def load(checkpoint: Checkpoint) -> FrozenLM:
     """This process's model. Asking for another frees it first, since two may not fit."""
     if checkpoint not in _loaded:
-        _loaded.clear()
-        gc.collect()
+        _free()
         _loaded[checkpoint] = FrozenLM(checkpoint)
     return _loaded[checkpoint]
+
+
+def own_copy(checkpoint: Checkpoint) -> Any:
+    """The model without its head, frozen, for a caller that will change it."""
+    _free()
+    return FrozenLM(checkpoint).model.base_model
+
+
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Gradient checkpointing, without the dropout that putting the model in training would bring."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    layers = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        model.eval().gradient_checkpointing_disable()
+
+
+def _free() -> None:
+    _loaded.clear()
+    gc.collect()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from tagray.lm.frozen import FrozenLM
 
 _TOKEN_BUDGET = {"cpu": 12_288, "cuda": 65_536}
-_PLACEHOLDER = "\ue000"
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Generate:
 
     def prompts(self, lm: "FrozenLM", items: Sequence[tuple[str, ...]]) -> list[list[int]]:
         """Token ids. The texts are cut further where they would overflow the model's context."""
-        before, after = self._frame(lm)
+        before, after = lm.frame(self.opening)
         slots = len(items[0])
         [wording] = lm.tokenize([self.request], self.lm.context_tokens)
         room = self.lm.context_tokens - self.new_tokens - len(before) - len(after)
@@ -80,20 +78,3 @@ class Generate:
         ]
         requests = [self.request.format(*texts) for texts in zip(*cut, strict=True)]
         return [before + request + after for request in lm.tokenize(requests, room)]
-
-    def _frame(self, lm: "FrozenLM") -> tuple[list[int], list[int]]:
-        """The tokens around a request: the model's chat template, where it has one."""
-        if lm.tokenizer.chat_template:
-            chat = [{"role": "user", "content": _PLACEHOLDER}]
-            text = lm.tokenizer.apply_chat_template(
-                chat,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-                strftime_now=date(2025, 1, 1).strftime,  # Some templates state the date.
-            )
-        else:
-            text = f"{lm.tokenizer.bos_token or ''}{_PLACEHOLDER}\n"
-        parts = (text + self.opening).split(_PLACEHOLDER)
-        before, after = lm.tokenizer(parts, add_special_tokens=False)["input_ids"]
-        return before, after

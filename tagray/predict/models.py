@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 from safetensors.numpy import load_file
+from scipy.special import softmax
 
 from tagray.console import console
 from tagray.data.graph import UNLABELLED, TextGraph
+from tagray.data.splits import Supervision, draw_split
 from tagray.devices import default_device
 from tagray.errors import TagrayError
 from tagray.files import cache_root, write_arrays
@@ -16,9 +17,9 @@ from tagray.stages.context import Context
 from tagray.store.cache import StageCache
 from tagray.store.records import Record, RunSpec
 from tagray.store.runs import Arrays, RunStore, under
-from tagray.training.evaluation import all_logits
-from tagray.training.loop import new_model
 from tagray.training.trial import Trainer, Trial
+
+_NO_NODES = np.empty(0, dtype=np.int64)
 
 
 def reloaded_probabilities(store: RunStore, record: Record, graph: TextGraph) -> np.ndarray:
@@ -31,10 +32,8 @@ def reloaded_probabilities(store: RunStore, record: Record, graph: TextGraph) ->
     _check_like(graph, trained_on, spec)
     if trained_on.edge_texts is None:
         graph = replace(graph, edge_texts=None)
-    trainer = _trainer(spec, graph, saved)
-    model = new_model(trainer.trial.method, trainer.trial.config, trainer.tensors, spec.seed)
-    model.load_state_dict({k: torch.from_numpy(v) for k, v in under("model.", saved).items()})
-    return all_logits(model, trainer.tensors)[0].softmax(-1).numpy()
+    trainer = _trainer(spec, graph, _NO_NODES, _NO_NODES, saved)
+    return softmax(trainer.read_out(spec, under("model.", saved))[0]["logits"], axis=1)
 
 
 def refitted_probabilities(record: Record, graph: TextGraph, train_size: int) -> np.ndarray:
@@ -43,31 +42,38 @@ def refitted_probabilities(record: Record, graph: TextGraph, train_size: int) ->
     No labels are left to stop on, so it takes as many steps as the winner had taken at its best.
     That also keeps its logits on the scale that the winner's temperature was fitted to.
     """
-    spec, trainer = record.spec, _trainer(record.spec, graph)
-    labelled = np.flatnonzero(graph.labels != UNLABELLED)
+    spec, labelled = record.spec, np.flatnonzero(graph.labels != UNLABELLED)
     if not len(labelled):
         raise TagrayError(f"{graph.name} has no labels to refit on. Leave out --refit.")
+    trainer = _trainer(spec, graph, labelled, _NO_NODES)
     schedule = trainer.schedule(spec, labelled)
     steps = (record.best_epoch or 1) * replace(schedule, nodes=np.empty(train_size)).steps
     executor = trainer.executor([schedule])
     for epoch in range(max(1, round(steps / schedule.steps))):
         executor.train_epoch(epoch)
-    logits = all_logits(executor.model, trainer.tensors)[0]
-    if not logits.isfinite().all():
+    logits = trainer.read_out(spec, executor.model.learned())[0]["logits"]
+    if not np.isfinite(logits).all():
         raise TagrayError(f"Refitting {spec.model} diverged. Leave out --refit, or lower its lr.")
-    return logits.softmax(-1).numpy()
+    return softmax(logits, axis=1)
 
 
-def _trainer(spec: RunSpec, graph: TextGraph, saved: Arrays | None = None) -> Trainer:
+def _trainer(
+    spec: RunSpec, graph: TextGraph, train: np.ndarray, val: np.ndarray, saved: Arrays | None = None
+) -> Trainer:
     method = find_method(spec.model)
     if method.version != spec.model_version:
         raise TagrayError(f"{spec.model} has changed since this study. Start the study again.")
-    config = method.Config(**spec.params)
-    seed = spec.seed if method.inputs_depend_on_seed(config) else 0
-    inputs = method.inputs(config, Context(graph.unlabelled, spec.text, seed, saved))
+    config = method.for_training(method.Config(**spec.params))
+    context = Context(graph.unlabelled, spec.text, restored=saved)
+    supervision = Supervision.of(graph, train, val)
+    inputs = method.inputs(
+        config, context.of_run(method.inputs_depend_on(config), spec.seed, supervision)
+    )
     if saved is not None:
         inputs = replace(inputs, pretrained=None)
     cache = StageCache(cache_root())
+    if inputs.lm:
+        inputs.lm.fetch()
     cache.build(inputs.stages, on_gpu=default_device().type == "cuda")
     return Trainer(Trial(method, config, graph, inputs, [spec]), cache, "plain")
 
@@ -78,9 +84,10 @@ def _saved_arrays(store: RunStore, spec: RunSpec, trained_on: TextGraph) -> Arra
         console.print(
             f"Run {spec.run_id} lost in its first study, so its weights are trained again."
         )
-        trainer = _trainer(spec, trained_on)
-        [(_, _, best, _)] = trainer.fit([spec])
-        write_arrays(path, trainer.saved(best))
+        split = draw_split(trained_on, spec.split, spec.seed).at(spec.ratio)
+        trainer = _trainer(spec, trained_on, split.train, split.val)
+        [outcome] = trainer.fit([spec])
+        write_arrays(path, trainer.saved(outcome.best))
     return load_file(path)
 
 
@@ -92,7 +99,7 @@ def _check_like(graph: TextGraph, trained_on: TextGraph, spec: RunSpec) -> None:
                 f"{spec.model} was trained on given vectors of width {width}, which {graph.name} "
                 "lacks. Add --features FILE.npy."
             )
-    read_edge_texts = find_method(spec.model).reads == "lm" and spec.text.writer is None
+    read_edge_texts = spec.params.get("edge_text") and spec.text.writer is None
     if read_edge_texts and trained_on.edge_texts and len(graph.edges) and not graph.edge_texts:
         raise TagrayError(
             f"{spec.model} was trained on edges with texts, which {graph.name} lacks."

@@ -53,8 +53,7 @@ def _relocated(record: Record, manifest: Manifest) -> Record:
     text = record.spec.text
     models = {
         role: replace(model, name=places.get(model.revision, model.name))
-        for role, model in (("lm", text.lm), ("writer", text.writer))
-        if model
+        for role, model in text.checkpoints.items()
     }
     spec = record.spec.model_copy(update={"text": text.model_copy(update=models)})
     return record.model_copy(update={"spec": spec})

@@ -16,8 +16,8 @@ CELL = [*ROW, "ratio"]
 _RUN_COLUMNS = [
     *("run_id", "dataset", "model", "text_model", "split", "seed", "ratio", "params", "status"),
     *("val_accuracy", "test_accuracy", "val_macro_f1", "test_macro_f1", "val_loss", "test_loss"),
-    *("epochs", "best_epoch", "seconds", "stack_size", "device", "host", "peak_memory_mb"),
-    *("trainable_parameters", "error"),
+    *("epochs", "best_epoch", "seconds", "inference_seconds", "stack_size", "device", "host"),
+    *("peak_memory_mb", "trainable_parameters", "error"),
 ]
 
 
@@ -31,7 +31,9 @@ def runs_table(records: Iterable[Record]) -> pd.DataFrame:
         for record in records
     ]
     whole_numbers = ("seed", "epochs", "best_epoch", "stack_size", "trainable_parameters")
-    return pd.DataFrame(rows, columns=_RUN_COLUMNS).astype(dict.fromkeys(whole_numbers, "Int64"))
+    noted = sorted({name for row in rows for name in row["scores"]} - {*_RUN_COLUMNS})
+    table = pd.DataFrame(rows, columns=[*_RUN_COLUMNS, *noted])
+    return table.astype(dict.fromkeys(whole_numbers, "Int64"))
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

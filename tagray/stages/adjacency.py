@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from tagray.data.graph import TextGraph
 from tagray.hashing import hash_each
@@ -39,3 +40,10 @@ class Adjacency(Stage):
         out["offsets"] = np.concatenate([[0], degree.cumsum()])
         out["neighbours"] = source[order]
         out["kept"], out["arc_edges"] = np.unique(order % max(len(low), 1), return_inverse=True)
+
+
+def adjacency_matrix(arcs: StageFolder) -> sparse.csr_array:
+    """From an `Adjacency`: row v is 1 at the nodes that v hears from."""
+    offsets, neighbours = np.array(arcs["offsets"]), np.array(arcs["neighbours"])
+    ones, size = np.ones(len(neighbours), dtype=np.float32), len(offsets) - 1
+    return sparse.csr_array((ones, neighbours, offsets), shape=(size, size))

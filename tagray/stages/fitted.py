@@ -10,7 +10,7 @@ from tagray.store.cache import Stage, StageCache, StageFolder, in_build_order
 
 @dataclass(frozen=True, eq=False)
 class Fitted(Stage):
-    """A vocabulary or a scaler. A saved model uses its own on a new graph, and fits no other."""
+    """Such as a scaler. A saved model uses its own on a new graph, and fits no other."""
 
     role: str = field(compare=False)
     """Its name among the saved model's fitted stages."""
@@ -20,7 +20,7 @@ class Fitted(Stage):
 class Restored(Stage):
     """A fitted stage as a saved model holds it."""
 
-    title = "saved scaler or vocabulary"
+    title = "saved weights"
 
     arrays: dict[str, np.ndarray]
 
@@ -30,10 +30,10 @@ class Restored(Stage):
 
 
 def fitted_arrays(stages: Iterable[Stage], cache: StageCache) -> dict[str, np.ndarray]:
-    """What the fitted stages behind `stages` hold, as `fitted.ROLE.NAME`."""
+    """What the nearest fitted stages behind `stages` hold, as `fitted.ROLE.NAME`."""
     return {
         f"fitted.{stage.role}.{name}": array
-        for stage in in_build_order(stages)
+        for stage in in_build_order(stages, stop_at=lambda stage: isinstance(stage, Fitted))
         if isinstance(stage, Fitted)
         for name, array in cache[stage].arrays().items()
     }

@@ -1,4 +1,4 @@
-"""Stages that run a language model over nodes and edges."""
+"""Stages that read texts with a language model or its tokenizer."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ from tagray.data.graph import TextGraph
 from tagray.hashing import digest, fields_of
 from tagray.lm.checkpoint import Checkpoint
 from tagray.lm.encode import Encode
-from tagray.lm.generate import Generate
-from tagray.stages.adjacency import Adjacency
 from tagray.store.cache import Stage, StageCache, StageFolder
 from tagray.store.shards import Item, Shard, Task
+
+_TEXTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class ModelStage(Stage):
     """Applies a task to items. Only those that no earlier graph or study held cost anything."""
+
+    sharded = True
 
     task: Task
 
@@ -62,39 +64,16 @@ class NodeStates(ModelStage):
 
 
 @dataclass(frozen=True, eq=False)
-class Relations(ModelStage):
-    """What a model writes about each edge that the adjacency keeps."""
+class ClassStates(ModelStage):
+    """The outputs of `Encode`, a row for each class's text."""
 
-    title = "relations"
+    title = "class states"
 
-    task: Generate
-    adjacency: Adjacency
+    task: Encode
+    texts: tuple[str, ...]
 
     def items(self, cache: StageCache) -> list[Item]:
-        graph = self.adjacency.graph
-        edges = graph.edges[cache[self.adjacency]["kept"]].tolist()
-        # Ordered by text, so that a pair is the same item however its nodes are numbered.
-        return [tuple(sorted((graph.texts[u], graph.texts[v]))) for u, v in edges]
-
-    def write(self, out: StageFolder, cache: StageCache) -> None:
-        items = self.items(cache)
-        texts = np.empty(len(items), dtype=object)
-        for positions, rows in cache.shards.read(self.task.outputs()["text"], items):
-            texts[positions] = rows.tolist()
-        out.write_texts(texts.tolist())
-
-
-@dataclass(frozen=True, eq=False)
-class GivenRelations(Stage):
-    """The dataset's own text for each edge that the adjacency keeps."""
-
-    title = "given relations"
-
-    adjacency: Adjacency
-
-    def write(self, out: StageFolder, cache: StageCache) -> None:
-        texts = self.adjacency.graph.edge_texts or []
-        out.write_texts([texts[edge] for edge in cache[self.adjacency]["kept"]])
+        return [(text,) for text in self.texts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +83,39 @@ class EdgeStates(ModelStage):
     title = "edge states"
 
     task: Encode
-    relations: Relations | GivenRelations
+    relations: Stage
 
     def items(self, cache: StageCache) -> list[Item]:
         return [(text,) for text in [*cache[self.relations].read_texts(), ""]]
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens(Stage):
+    """Node v's token ids are ids[offsets[v]:offsets[v + 1]], and there is at least one."""
+
+    title = "tokens"
+
+    lm: Checkpoint
+    source: TextGraph | Stage
+    """The graph, or a stage with a text per node."""
+    max_tokens: int
+    special: bool = True
+    """Whether they are a whole input, with the model's opening and closing tokens."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.lm
+
+    def write(self, out: StageFolder, cache: StageCache) -> None:
+        from tagray.lm.frozen import load
+
+        lm, source = load(self.lm), self.source
+        texts = cache[source].read_texts() if isinstance(source, Stage) else source.texts
+        rows = [
+            np.array(row or [lm.pad_id], dtype=np.int32)
+            for start in range(0, len(texts), _TEXTS_AT_ONCE)
+            for row in lm.tokenize(
+                texts[start : start + _TEXTS_AT_ONCE], self.max_tokens, self.special
+            )
+        ]
+        out["offsets"], out["ids"] = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +58,8 @@ class Stage(ABC):
     """Raise it whenever the same fields come to give another result."""
     trains: ClassVar[bool] = False
     """Whether `write` needs a worker's device. Other stages only rearrange what is stored."""
+    sharded: ClassVar[bool] = False
+    """Whether only its shards use its language model."""
 
     @cached_property
     def key(self) -> str:
@@ -72,6 +74,10 @@ class Stage(ABC):
         """The language model that building this stage may load."""
         return None
 
+    @property
+    def sees_labels(self) -> bool:
+        return False
+
     def shards(self, cache: "StageCache", on_gpu: bool) -> list[Shard]:
         """Work that can be spread over workers, and must be done before `write`."""
         return []
@@ -81,13 +87,15 @@ class Stage(ABC):
         """Compute the result from the dependencies, which `cache[stage]` opens."""
 
 
-def in_build_order(stages: Iterable[Stage]) -> list[Stage]:
+def in_build_order(
+    stages: Iterable[Stage], stop_at: Callable[[Stage], bool] = lambda stage: False
+) -> list[Stage]:
     """The stages and all that they depend on, each once, dependencies first."""
     ordered: dict[str, Stage] = {}
 
     def visit(stage: Stage) -> None:
         if stage.key not in ordered:
-            for dependency in stage.dependencies:
+            for dependency in () if stop_at(stage) else stage.dependencies:
                 visit(dependency)
             ordered[stage.key] = stage
 
@@ -108,9 +116,15 @@ class StageCache:
         refresh(self.root / "stages")
         return StageFolder(self.root / "stages" / stage.key)
 
+    def checkpoint_file(self, stage: Stage) -> Path:
+        return self.root / "checkpoints" / f"{stage.key}.safetensors"
+
     def missing(self, stages: Iterable[Stage]) -> list[Stage]:
         """What must still be built for `stages`, in order. Only whole stages have a folder."""
-        return [stage for stage in in_build_order(stages) if not self[stage].path.exists()]
+        return [stage for stage in in_build_order(stages) if not self.has(stage)]
+
+    def has(self, stage: Stage) -> bool:
+        return self[stage].path.exists()
 
     def write(self, stage: Stage) -> None:
         with atomic(self[stage].path) as scratch:
@@ -121,7 +135,7 @@ class StageCache:
         """Build what is missing in this process. A sweep spreads the same steps over Ray."""
         for stage in self.missing(stages):
             shards = stage.shards(self, on_gpu)
-            if stage.checkpoint and (shards or stage.trains):
+            if stage.checkpoint and (shards or not stage.sharded):
                 stage.checkpoint.fetch()
             with progress_bar(stage.title, sum(map(len, shards))) as advance:
                 for shard in shards:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tagray.data.graph import SplitKind
 from tagray.data.splits import Ratio
 from tagray.lm.checkpoint import Checkpoint, Precision
+from tagray.lm.endpoint import Endpoint
 
 Metric = Literal["accuracy", "macro-f1"]
 
@@ -29,11 +30,19 @@ class Stored(BaseModel):
 class TextSetup(Stored):
     """How a run's texts become vectors."""
 
-    features: Literal["tfidf", "bow", "given", "file", "lm"]
+    features: Literal["tfidf", "bow", "given", "file", "model"] | None = None
+    features_model: Checkpoint | None = None
     lm: Checkpoint | None = None
-    writer: Checkpoint | None = None
-    """The model that writes relations, where the user named one."""
+    encoder: Checkpoint | None = None
+    """The checkpoint that the method's own parameter names."""
+    writer: Checkpoint | Endpoint | None = None
+    """What writes relations or explanations, where the user named one."""
     max_tokens: int = 512
+
+    @property
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        """By their fields' names."""
+        return {role: model for role, model in self if isinstance(model, Checkpoint)}
 
 
 class RunSpec(Stored):
@@ -56,6 +65,8 @@ class RunSpec(Stored):
 class Costs(Stored):
     seconds: float
     """Training and evaluation, without the stages. A stack's time is divided among its runs."""
+    inference_seconds: float
+    """The part of that which the trained model took to predict every node."""
     stack_size: int
     device: str
     host: str
@@ -72,7 +83,10 @@ class Record(Stored):
     versions: dict[str, str] = Field(default_factory=library_versions)
     error: str | None = None
     scores: dict[str, float] = {}
-    """val_ and test_ followed by loss, accuracy and macro_f1. Accuracies are fractions."""
+    """val_ and test_ followed by loss, accuracy and macro_f1. Accuracies are fractions.
+
+    A method's numeric notes on its nodes add their means likewise.
+    """
     epochs: int | None = None
     best_epoch: int | None = None
     costs: Costs | None = None

@@ -128,6 +128,9 @@ class RunStore:
     def weights_file(self, run_id: str) -> Path:
         return self.root / "weights" / f"{run_id}.safetensors"
 
+    def notes_file(self, run_id: str) -> Path:
+        return self.root / "notes" / f"{run_id}.csv"
+
     def checkpoint_file(self, run_ids: Sequence[str], stacked: bool) -> Path:
         """Of runs that are trained at once. Its name starts with the first one's id."""
         return self.root / "checkpoints" / f"{run_ids[0]}-{digest(run_ids, stacked)}.safetensors"

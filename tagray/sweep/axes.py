@@ -1,5 +1,6 @@
 """Tuned and compared axes, and the grid points that they span for a method."""
 
+import csv
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
@@ -30,8 +31,10 @@ def parse_axes(options: Sequence[str]) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
     for option in options:
         key, _, listed = (part.strip() for part in option.partition("="))
-        values = [value.strip() for value in listed.split(",")]
-        if not key or not all(values):
+        # A value in double quotes may hold commas.
+        rows = csv.reader([listed.replace("\n", "\\n")], skipinitialspace=True)
+        values = [value.strip() for value in next(rows, [])] if "\r" not in listed else []
+        if not key or not values or not all(values):
             raise TagrayError(f"Cannot read the axis {option!r}. Write it as KEY=V1,V2.")
         axes.setdefault(key, []).extend(None if v.lower() == "none" else v for v in values)
     return axes
@@ -67,16 +70,20 @@ def choices(
         raise TagrayError(
             f"The grid of {name} has {size:,} points; the limit is {MAX_RUNS:,} runs."
         )
-    shown = ([key for key in tuned if len(set(map(str, tuned[key]))) > 1], compared)
+    varying = [key for key in tuned if len(set(map(str, tuned[key]))) > 1]
+    # The encoder is part of a row's name already.
+    shown = [[key for key in keys if key != "encoder"] for keys in (varying, compared)]
     seen = set()
     for values in product(*axes.values()):
         try:
             config = method.Config(**{**defaults, **dict(zip(axes, values, strict=True))})
         except ValidationError as error:
             first = error.errors()[0]
-            raise TagrayError(
-                f"{name}.{first['loc'][0]} cannot be {first['input']!r}. {first['msg']}."
-            ) from None
+            reason = first["msg"].removeprefix("Value error, ")
+            if not first["loc"]:
+                raise TagrayError(f"{name}: {reason}.") from None
+            place = f"{name}.{first['loc'][0]}"
+            raise TagrayError(f"{place} cannot be {first['input']!r}. {reason}.") from None
         if (identity := config.model_dump_json()) not in seen:
             seen.add(identity)
             yield Choice(config, *({k: getattr(config, k) for k in a} for a in shown))

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import site
 import socket
 import tempfile
@@ -20,7 +19,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from tagray.console import console, count
 from tagray.errors import TagrayError
-from tagray.sweep.remote import launch_settings
+from tagray.sweep.remote import launch_settings, on_login_node
 
 _OBJECT_STORE_BYTES = 1 << 30
 _ON_LOGIN_NODE = (
@@ -83,7 +82,7 @@ def connected() -> Iterator[Machines]:
                 workers = {"HOME": str(Path.home()), "HF_HUB_CACHE": HF_HUB_CACHE}
                 ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": workers})
             else:
-                if shutil.which("sbatch") and "SLURM_JOB_ID" not in os.environ:
+                if on_login_node():
                     console.print(_ON_LOGIN_NODE, style="yellow")
                 stack.enter_context(_private_ray())
         yield Machines.current()

@@ -6,12 +6,12 @@ from dataclasses import replace
 from tagray.console import console, progress_bar
 from tagray.files import cache_root
 from tagray.report.results import Results, prune_weights
-from tagray.store.cache import StageCache, in_build_order
+from tagray.store.cache import Stage, StageCache, in_build_order
 from tagray.sweep.overview import show_plan
 from tagray.sweep.plan import Plan, plan_study, stages_of
-from tagray.sweep.relations import export_relations
-from tagray.sweep.remote import find_cluster, run_on_cluster
+from tagray.sweep.remote import find_cluster, on_login_node, run_on_cluster
 from tagray.sweep.study import Study
+from tagray.sweep.writing import ask_endpoints, export_texts, show_estimates
 from tagray.training.trial import Trial
 
 
@@ -30,8 +30,13 @@ def show(study: Study) -> Plan:
     return plan
 
 
+def estimate(plan: Plan) -> None:
+    show_estimates(stages_of(plan.pending()), _cache())
+
+
 def fetch(trials: Sequence[Trial]) -> None:
-    for checkpoint in {stage.checkpoint for stage in _cache().missing(stages_of(trials))}:
+    needed = {stage.checkpoint for stage in _cache().missing(stages_of(trials))}
+    for checkpoint in needed | {trial.inputs.lm for trial in trials}:
         if checkpoint:
             checkpoint.fetch()
 
@@ -42,12 +47,16 @@ def carry_out(study: Study, prepare: bool) -> Plan:
     pending = plan.pending()
     fetch(pending)
     plan.store.add_study(plan.manifest, plan.graphs)
-    if _cache().missing(stages_of(pending)) if prepare else pending:
+    # From here, since compute nodes may have no route out, and the key should not travel.
+    asked = ask_endpoints(stages_of(pending), _cache())
+    if _cache().missing(_label_free(pending)) if prepare else pending:
         if cluster := find_cluster():
             run_on_cluster(cluster, plan, prepare)
+        elif prepare and asked and on_login_node():
+            console.print("The answers are in. The other stages are left to the job.")
         else:
             _work(plan, prepare)
-    export_relations(plan, _cache())
+    export_texts(plan, _cache())
     return plan
 
 
@@ -69,17 +78,18 @@ def _work(plan: Plan, prepare: bool) -> None:
     from tagray.sweep.tuning import Tuning
 
     trials, cache = plan.pending(), _cache()
+    stages = _label_free(trials) if prepare else stages_of(trials)
     with connected() as machines, Mirror(plan.store, plan.manifest).live() as ended:
         console.print(f"Ray has {machines}.")
-        failures = StageBuilder(stages_of(trials), cache, machines).build()
+        failures = StageBuilder(stages, cache, machines).build()
         if prepare:
             for cause in failures.values():
                 raise cause
             return
         ready = []
         for trial in trials:
-            stages = in_build_order(trial.inputs.stages)
-            if causes := [failures[stage.key] for stage in stages if stage.key in failures]:
+            needed = in_build_order(trial.inputs.stages)
+            if causes := [failures[stage.key] for stage in needed if stage.key in failures]:
                 plan.store.add_failures(trial.runs, causes[0])
             else:
                 ready.append(trial)
@@ -91,6 +101,14 @@ def _work(plan: Plan, prepare: bool) -> None:
 
             Tuning(plan, cache, machines, on_runs).train(ready)
     prune_weights(plan.store, plan.manifest)
+
+
+def _label_free(trials: Sequence[Trial]) -> list[Stage]:
+    free: dict[str, Stage] = {}
+    for stage in in_build_order(stages_of(trials)):
+        if not stage.sees_labels and all(other.key in free for other in stage.dependencies):
+            free[stage.key] = stage
+    return list(free.values())
 
 
 def _cache() -> StageCache:

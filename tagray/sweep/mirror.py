@@ -192,8 +192,8 @@ class Mirror:
             return []
         params = {"model": spec.model, "dataset": spec.dataset, "text_model": spec.text_model}
         params |= {"split": spec.split, **spec.params, **more}
-        if lm := spec.text.lm:
-            params |= {"lm_revision": lm.revision, "precision": lm.precision}
+        for role, model in spec.text.checkpoints.items():
+            params |= {f"{role}_revision": model.revision, f"{role}_precision": model.precision}
             params["max_tokens"] = str(spec.text.max_tokens)
         return [Param(name, str(value)) for name, value in params.items()]
 

@@ -33,7 +33,7 @@ def show_plan(plan: Plan, cache: StageCache) -> None:
         for method, points in methods.items():
             console.print(f"    {method}: {_axes(points)}")
     setups = {trial.runs[0].text for trial in plan.trials}
-    for line in sorted({_model_line(text) for text in setups if text.lm}):
+    for line in sorted({line for text in setups for line in _model_lines(text)}):
         console.print(line)
     for option in _unused_options(plan):
         console.print(f"  {option} has no effect on these methods and features.", style="yellow")
@@ -41,20 +41,20 @@ def show_plan(plan: Plan, cache: StageCache) -> None:
         console.print(f"  stages to build: {_listed(stage.title for stage in stages)}")
 
 
-def _model_line(text: TextSetup) -> str:
-    assert text.lm is not None
-    return (
-        f"  {text.lm.label}: revision {text.lm.revision[:8]}, {text.lm.precision}, "
-        f"texts cut at {text.max_tokens} tokens"
-    )
+def _model_lines(text: TextSetup) -> list[str]:
+    return [
+        f"  {model.label}: revision {model.revision[:8]}, {model.precision}, "
+        f"texts cut at {min(text.max_tokens, model.context_tokens)} tokens"
+        for model in text.checkpoints.values()
+    ]
 
 
 def _unused_options(plan: Plan) -> list[str]:
-    study, reads = plan.study, {trial.method.reads for trial in plan.trials}
+    study, setups = plan.study, {trial.runs[0].text for trial in plan.trials}
     unused = {
-        "--lm": study.lms and "lm" not in reads,
-        "--writer": study.writer and "lm" not in reads,
-        "--features": study.features and "features" not in reads,
+        "--lm": study.lms and not any(text.lm for text in setups),
+        "--writer": study.writer and not any(text.writer for text in setups),
+        "--features": study.features and not any(text.features for text in setups),
         "--precision": study.precision and not plan.manifest.pins,
         "--max-tokens": study.max_tokens and not plan.manifest.pins,
     }
@@ -63,9 +63,10 @@ def _unused_options(plan: Plan) -> list[str]:
 
 def _axes(points: list[GridPoint]) -> str:
     parts = [
-        f"{kind} {key} {_listed(getattr(point, kind)[key] for point in points)}"
+        f"{kind} {key} {_listed(axes[key] for axes in each if key in axes)}"
         for kind in ("compared", "tuned")
-        for key in getattr(points[0], kind)
+        for each in [[getattr(point, kind) for point in points]]
+        for key in dict.fromkeys(key for axes in each for key in axes)
     ]
     return "; ".join(parts) or "one setting"
 

@@ -1,8 +1,9 @@
 """From a study to its runs. Every mistake that can be seen beforehand is refused here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from itertools import product
 from typing import Annotated, Any
 
@@ -10,13 +11,13 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from tagray.data.graph import SplitKind, TextGraph
 from tagray.data.load import load_graph
-from tagray.data.splits import Ratio, draw_split
+from tagray.data.splits import Ratio, Supervision, draw_split
 from tagray.errors import TagrayError
 from tagray.hashing import digest
 from tagray.lm.checkpoint import Precision
 from tagray.models import find_method
 from tagray.stages.context import Context
-from tagray.store.cache import Stage
+from tagray.store.cache import Stage, in_build_order
 from tagray.store.records import GridPoint, Manifest, Metric, RunSpec
 from tagray.store.runs import RunStore
 from tagray.sweep.axes import MAX_RUNS, Choice, check_axes, choices, for_method
@@ -69,7 +70,8 @@ def stages_of(trials: Sequence[Trial]) -> list[Stage]:
 def plan_study(study: Study) -> Plan:
     study = _validated(study)
     methods = {name: find_method(name) for name in study.models}
-    check_axes({**study.grid, **study.compare}, methods)
+    for axes in (study.grid, study.compare, study.ablate):
+        check_axes(axes, methods)
     if both := study.grid.keys() & study.compare.keys():
         raise TagrayError(f"{min(both)} cannot be both tuned (--set) and compared (--compare).")
     store = RunStore.at(study.out)
@@ -77,22 +79,28 @@ def plan_study(study: Study) -> Plan:
     text_models = TextModels(study, earlier)
 
     points: list[GridPoint] = []
-    trials: list[Trial] = []
+    trials: dict[tuple[str, ...], Trial] = {}
     validation_shares = {}
     num_runs = 0
     for graph in _graphs(study):
         draws = _Draws.of(study, graph)
         validation_shares[graph.name] = draws.validation_share
         for name, method in methods.items():
-            grid = list(_choices(study, name, method, graph))
-            for text_model in text_models.of(method, graph):
-                num_runs += len(grid) * len(draws.seeds) * len(draws.ratios)
-                if num_runs > MAX_RUNS:
-                    raise TagrayError(f"A study holds at most {MAX_RUNS:,} runs. Split this one.")
-                for choice in grid:
-                    own = list(_trials(name, method, choice, text_model, draws))
-                    points.append(_point(choice, own))
-                    trials += own
+            rows = [
+                (choice, text_model)
+                for choice in _choices(study, name, method, graph)
+                for text_model in text_models.of(method, choice.config, graph)
+            ]
+            num_runs += len(rows) * len(draws.seeds) * len(draws.ratios)
+            if num_runs > MAX_RUNS:
+                raise TagrayError(f"A study holds at most {MAX_RUNS:,} runs. Split this one.")
+            for choice, text_model in rows:
+                own = list(_trials(name, method, choice, text_model, draws))
+                points.append(_point(choice, own))
+                for trial in own:  # Points that differ only after training join in one trial.
+                    key = graph.name, name, text_model.label, digest(trial.config, trial.inputs)
+                    before = trials[key].runs if key in trials else []
+                    trials[key] = replace(trial, runs=[*before, *trial.runs])
     manifest = Manifest(
         name=study.name or "+".join(methods),
         started_at=datetime.now(UTC),
@@ -101,7 +109,7 @@ def plan_study(study: Study) -> Plan:
         validation_shares=validation_shares,
         points=points,
     )
-    return Plan(study, store, manifest, trials)
+    return Plan(study, store, manifest, list(trials.values()))
 
 
 def _validated(study: Study) -> Study:
@@ -133,6 +141,7 @@ class _Draws:
     seeds: Sequence[int]
     ratios: Sequence[Ratio]
     validation_share: float
+    supervision: Callable[[int, Ratio], Supervision]
 
     @classmethod
     def of(cls, study: Study, graph: TextGraph) -> "_Draws":
@@ -150,7 +159,13 @@ class _Draws:
             drawn = draw_split(graph, split, seed)
             for ratio in ratios:
                 drawn.at(ratio)
-        return cls(split, study.seeds, ratios, len(drawn.val) / drawn.num_labelled)
+
+        @cache
+        def supervision(seed: int, ratio: Ratio) -> Supervision:
+            nodes = draw_split(graph, split, seed).at(ratio)
+            return Supervision.of(graph, nodes.train, nodes.val)
+
+        return cls(split, study.seeds, ratios, len(drawn.val) / drawn.num_labelled, supervision)
 
 
 def _choices(study: Study, name: str, method: type[Method], graph: TextGraph) -> Iterator[Choice]:
@@ -161,19 +176,32 @@ def _choices(study: Study, name: str, method: type[Method], graph: TextGraph) ->
     compared = for_method(study.compare, name, method)
     for key in tuned.keys() & compared.keys():
         del (compared if f"{name}.{key}" in study.grid else tuned)[key]
-    return choices(name, method, defaults, tuned, compared)
+    yield from choices(name, method, defaults, tuned, compared)
+    for key, values in for_method(study.ablate, name, method).items():
+        others = {other: tuned[other] for other in tuned if other != key}
+        yield from choices(name, method, defaults, others, compared | {key: values})
 
 
 def _trials(
     name: str, method: type[Method], choice: Choice, text_model: TextModel, draws: _Draws
 ) -> Iterator[Trial]:
-    """One trial, or one for each seed if the seeds read different stages."""
-    config, (label, text, graph) = choice.config, text_model
-    per_seed = method.inputs_depend_on_seed(config)
-    params = config.model_dump()
-    for seeds in [[seed] for seed in draws.seeds] if per_seed else [draws.seeds]:
-        inputs = method.inputs(config, Context(graph.unlabelled, text, seeds[0] if per_seed else 0))
-        point = digest(name, method.version, loop.VERSION, params, graph, inputs, draws.split)
+    """One trial for each set of stages that the runs read."""
+    config, (label, text, graph) = method.for_training(choice.config), text_model
+    params, dependence = choice.config.model_dump(), method.inputs_depend_on(config)
+    # The inputs hold the encoder's revision. Its name may be a folder's, which can move.
+    named_by = {key: value for key, value in params.items() if key != "encoder"}
+    all_draws = list(product(draws.ratios, draws.seeds))
+    groups = {
+        "graph": [all_draws],
+        "seed": [[(ratio, seed) for ratio in draws.ratios] for seed in draws.seeds],
+        "split": [[draw] for draw in all_draws],
+    }
+    for group in groups[dependence]:
+        ratio, seed = group[0]
+        context = Context(graph.unlabelled, text)
+        context = context.of_run(dependence, seed, draws.supervision(seed, ratio))
+        inputs = method.inputs(config, context)
+        point = digest(name, method.version, loop.VERSION, named_by, graph, inputs, draws.split)
         runs = [
             RunSpec(
                 run_id=digest(point, seed, ratio),
@@ -188,14 +216,15 @@ def _trials(
                 seed=seed,
                 ratio=ratio,
             )
-            for ratio, seed in product(draws.ratios, seeds)
+            for ratio, seed in group
         ]
         yield Trial(method, config, graph, inputs, runs)
 
 
 def _point(choice: Choice, trials: list[Trial]) -> GridPoint:
     trial, first = trials[0], trials[0].runs[0]
-    shared = None if trial.method.inputs_depend_on_seed(trial.config) else trial.inputs.pretrained
+    per_graph = trial.method.inputs_depend_on(trial.config) == "graph"
+    shared = [s.title for s in in_build_order(trial.inputs.stages) if s.trains and per_graph]
     return GridPoint(
         dataset=first.dataset,
         graph=first.graph,
@@ -204,6 +233,6 @@ def _point(choice: Choice, trials: list[Trial]) -> GridPoint:
         split=first.split,
         compared=choice.compared,
         tuned=choice.tuned,
-        shared_stage=shared.title if shared and shared.trains else None,
+        shared_stage=shared[0] if shared else None,
         runs=[(run.run_id, run.seed, run.ratio) for trial in trials for run in trial.runs],
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -45,6 +46,10 @@ def find_cluster() -> ClusterState | None:
         listed = ", ".join(cluster.name for cluster in here)
         raise TagrayError(f"Several clusters are up: {listed}. Choose with TAGRAY_CLUSTER=NAME.")
     return here[0] if here else None
+
+
+def on_login_node() -> bool:
+    return bool(shutil.which("sbatch")) and "SLURM_JOB_ID" not in os.environ
 
 
 def launch_settings() -> dict[str, Any] | None:

@@ -30,7 +30,9 @@ def trial_resources(
     Cores go by the runs planned, not by those left, since the number of threads affects rounding.
     """
     input_bytes = sum(cache[stage].size_bytes() for stage in trial.inputs.stages)
-    memory = min(_GIB // 2 + input_bytes, machines.node_memory)
+    # Beside a model's weights go their gradients, Adam's moments and the activations.
+    model_bytes = 2 * trial.inputs.lm.weight_bytes() + _GIB if trial.inputs.lm else 0
+    memory = min(_GIB // 2 + input_bytes + model_bytes, machines.node_memory)
     if machines.gpus:
         if trial.config.batch_size:  # A stack's mini-batches need word features to be dense.
             nodes = (cache[stage] for stage in trial.inputs.nodes.values())

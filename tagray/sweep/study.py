@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tagray.training.trial import ExecutorKind
 
 _LISTS = ("models", "datasets", "lms", "features", "seeds", "ratios")
+_AXES = ("grid", "compare", "ablate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,8 @@ class Study:
     grid: Mapping[str, Any] = field(default_factory=dict)
     """Tuned axes, as `--set` gives them."""
     compare: Mapping[str, Any] = field(default_factory=dict)
+    ablate: Mapping[str, Any] = field(default_factory=dict)
+    """Changes that each get a row of their own, beside the unchanged method's."""
     tune: bool = False
     metric: "Metric" = "accuracy"
     executor: "ExecutorKind" = "auto"
@@ -49,7 +52,7 @@ class Study:
     def __post_init__(self) -> None:
         for name in _LISTS:
             object.__setattr__(self, name, _listed(getattr(self, name)))
-        for name in ("grid", "compare"):
+        for name in _AXES:
             axes = {key: _listed(values) for key, values in getattr(self, name).items()}
             object.__setattr__(self, name, axes)
 
@@ -68,20 +71,19 @@ class Study:
     def overridden(self, **options: Any) -> "Study":
         """With these fields replaced. Axes replace those of the same key, and keep the rest."""
         study = replace(self, **options)
-        given = {**options.get("grid", {}), **options.get("compare", {})}
+        given = {axis for name in _AXES for axis in options.get(name, {})}
 
         def stands(axis: str) -> bool:
             owner, _, key = axis.rpartition(".")
             return axis not in given and key not in given and owner in ("", *study.models)
 
-        def merged(name: str) -> dict[str, Any]:
+        def merged(name: str) -> Any:
             kept = {axis: values for axis, values in getattr(self, name).items() if stands(axis)}
             return kept | options.get(name, {})
 
         return replace(
             study,
-            grid=merged("grid"),
-            compare=merged("compare"),
+            **{name: merged(name) for name in _AXES},
             ratios_on_own_split=self.ratios_on_own_split or "ratios" in options,
         )
 

@@ -151,6 +151,8 @@ def _scheduled(trials: Sequence[Trial], workers: int) -> list[Trial]:
     """Enough trials to keep every worker busy, the smallest batches (the slowest) first."""
     parts = -(-workers // len(trials))
     cut = [
-        replace(t, runs=t.runs[i::parts]) for t in trials for i in range(min(parts, len(t.runs)))
+        replace(trial, runs=[run for fit in trial.fits[i::parts] for run in fit])
+        for trial in trials
+        for i in range(min(parts, len(trial.fits)))
     ]
     return sorted(cut, key=lambda trial: trial.config.batch_size or trial.graph.num_nodes)

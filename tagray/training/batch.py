@@ -53,12 +53,28 @@ class Batch:
             for hop, arcs in reversed(list(enumerate(field.arc_counts)))
         ]
 
+    @cached_property
+    def subgraphs(self) -> tuple[Block, Block]:
+        """Of a field from `subgraph_fields`: their own arcs, and each member's to its root."""
+        assert self.field is not None
+        field, first = self.field, self.field.arc_counts[0]
+        arcs = field.source, field.target, (field.arcs != PADDING).to(self.graph.dtype)
+        source, target, mask = (part[first:] for part in arcs)
+        scale = mask.new_ones(len(self.nodes)).index_add(0, target, mask).rsqrt()
+        inside = Block(source, target, mask, scale, len(self.nodes))
+        source, target, mask = (part[:first] for part in arcs)
+        return inside, Block(source, target, mask, scale, self.num_outputs)
+
+    @property
+    def outputs(self) -> Tensor:
+        return self.nodes[: self.num_outputs]
+
     def node(self, name: str, outputs_only: bool = False) -> Any:
         """A node input's rows: a tensor, or a SparseMatrix for a method that takes those."""
         x = self.graph.nodes[name]
         if self.field is None:
             return x
-        nodes = self.nodes[: self.num_outputs] if outputs_only else self.nodes
+        nodes = self.outputs if outputs_only else self.nodes
         return x.index_select(0, nodes) if isinstance(x, Tensor) else x[nodes]
 
     def edge(self, name: str, project: Callable[[Tensor], Tensor]) -> Tensor:
@@ -68,10 +84,27 @@ class Batch:
             return project(x).index_select(0, arc_edges[:-1])
         return project(x.index_select(0, arc_edges[self.field.arcs]))
 
+    def tokens(self) -> tuple[Tensor, Tensor]:
+        """From the table "tokens": each node's ids, padded on the right, and their mask."""
+        offsets, ids = (self.graph.tables["tokens"][name] for name in ("offsets", "ids"))
+        starts = offsets[self.nodes, None]
+        lengths = offsets[self.nodes + 1, None] - starts
+        steps = torch.arange(int(lengths.max()), device=ids.device)
+        mask = steps < lengths
+        return ids[(starts + steps) * mask].long(), mask
+
     def dropout(self, x: Matrix, p: float) -> Matrix:
         """Dropout on x, whose rows are the batch's first nodes."""
+        return self._dropout(x, p, self.nodes)
+
+    def arc_dropout(self, x: Tensor, p: float) -> Tensor:
+        """Dropout on x, whose rows are a block's arcs."""
+        arcs = self.field.arcs if self.field else torch.arange(len(x), device=x.device)
+        return self._dropout(x, p, arcs)
+
+    def _dropout(self, x: Matrix, p: float, rows: Tensor) -> Matrix:
         if self.noise is None or p == 0:
             return x
         self._dropout_calls += 1
-        keys = self.nodes[: x.shape[0]] + (self.noise + (self._dropout_calls << 40))
+        keys = rows[: x.shape[0]] + (self.noise + (self._dropout_calls << 40))
         return hashed_dropout(x, p, keys)

@@ -1,8 +1,10 @@
-"""Saving a fit between epochs, so that a worker's end costs a minute and not the run."""
+"""Saving a fit as it goes, so that a worker's end costs a minute and not the run."""
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from weakref import proxy
 
 import torch
 from safetensors import SafetensorError
@@ -27,21 +29,29 @@ class Checkpointer:
 
     path: Path
     saved_at: float = field(default_factory=time.monotonic)
+    took_s: float = 0
 
-    def save_if_due(self, executor: Executor, history: History, more: Tensors) -> None:
-        if time.monotonic() - self.saved_at < SAVE_EVERY_S:
+    def attach(self, executor: Executor, history: History, more: Tensors) -> None:
+        """Continue from the last save, and let `executor.after_step` save whenever one is due."""
+        self._restore(executor, history, more)
+        executor.after_step = partial(self._save_if_due, proxy(executor), history, more)
+
+    def _save_if_due(self, executor: Executor, history: History, more: Tensors) -> None:
+        # A whole language model is slow to write, so it is saved less often.
+        if (now := time.monotonic()) - self.saved_at < SAVE_EVERY_S * max(1, self.took_s / 3):
             return
         state = _live_state(executor, more) | {"random.cpu": torch.get_rng_state()}
         if executor.graph.device.type == "cuda":
             state["random.cuda"] = torch.cuda.get_rng_state()
-        for name in history[0]:
+        for name in history[0] if history else ():
             state[f"history.{name}"] = torch.stack([epoch[name] for epoch in history])
         for number, moments in executor.optimizer.state_dict()["state"].items():
             state |= {f"optimizer.{number}.{name}": value for name, value in moments.items()}
         write_arrays(self.path, {name: value.cpu().numpy() for name, value in state.items()})
         self.saved_at = time.monotonic()
+        self.took_s = self.saved_at - now
 
-    def restore(self, executor: Executor, history: History, more: Tensors) -> None:
+    def _restore(self, executor: Executor, history: History, more: Tensors) -> None:
         """A missing or damaged file leaves the fit at its start."""
         try:
             saved = {name: torch.from_numpy(a) for name, a in load_file(self.path).items()}
@@ -64,4 +74,5 @@ class Checkpointer:
 
 
 def _live_state(executor: Executor, more: Tensors) -> Tensors:
-    return {f"weights.{name}": value for name, value in executor.weights.items()} | more
+    state = {f"weights.{name}": value for name, value in executor.weights.items()}
+    return state | {f"progress.{name}": value for name, value in executor.progress.items()} | more

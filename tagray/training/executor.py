@@ -1,13 +1,14 @@
 """What the loop asks of an executor, and what the two executors share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tagray.training.evaluation import Forward
+from tagray.training.evaluation import Evaluator, Forward
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -24,10 +25,22 @@ class Executor(ABC):
     def __init__(self, model: Method, graph: GraphTensors, schedules: Sequence[Schedule]) -> None:
         self.model, self.graph, self.schedules = model, graph, schedules
         self.whole_graph = model.config.batch_size is None
+        self.progress: dict[str, Tensor] = {}
+        """How far the epoch has come, if the executor calls `after_step` within one."""
+        self.after_step: Callable[[], None] = lambda: None
 
     @abstractmethod
     def train_epoch(self, number: int) -> Tensor:
         """The epoch's mean training loss."""
+
+    def evaluator(self, nodes: np.ndarray) -> Callable[[], Tensor]:
+        """Gives the current logits [runs, count, classes] of nodes [runs, count]."""
+        return Evaluator(self.model, self.graph, nodes, self.forward)
+
+    def all_logits(self) -> Tensor:
+        """[runs, nodes, classes], on the CPU."""
+        nodes = np.tile(np.arange(self.graph.num_nodes), (len(self.schedules), 1))
+        return self.evaluator(nodes)().cpu()
 
     def _optimizer(self, parameters: dict[str, Tensor], capturable: bool) -> torch.optim.Optimizer:
         model = self.model

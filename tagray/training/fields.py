@@ -1,12 +1,13 @@
 """Receptive fields: the nodes and arcs that a batch's outputs depend on, and no others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tagray.layers.sparse import Pattern
+from tagray.layers.dropout import scramble
+from tagray.layers.sparse import Pattern, ragged_entries
 
 PADDING = -1
 Counts = tuple[tuple[int, ...], tuple[int, ...]]
@@ -66,12 +67,19 @@ class StableWidths:
 
 
 def receptive_fields(
-    graph: Pattern, outputs: Tensor, hops: int, widths: Widths = exact_widths
+    graph: Pattern,
+    outputs: Tensor,
+    hops: int,
+    widths: Widths = exact_widths,
+    sample: tuple[Sequence[int], Tensor] | None = None,
 ) -> Field:
     """The field of each row of outputs [batches, size], all padded to one shape.
 
     A row holds distinct nodes, then any PADDING. All rows are expanded at once: a node of batch
     b goes by the key b * num_nodes + node.
+
+    With sample = (fan-outs, noise [batches]), a node that is first reached after h hops keeps a
+    uniform sample of fanouts[h] of its arcs, which the batch's noise decides.
     """
     num_batches, num_nodes = len(outputs), graph.width
     batch, place = (outputs != PADDING).nonzero(as_tuple=True)
@@ -81,7 +89,9 @@ def receptive_fields(
     node_counts, arc_counts = [outputs.size(1)], [0]
 
     for hop in range(hops):
-        arc, owner = graph.entries(node)
+        arc, owner = ragged_entries(graph.offsets, node)
+        if sample:
+            arc, owner = _sampled(arc, owner, sample[0][hop], sample[1][batch[owner]])
         arc_batch, target = batch[owner], place[owner]
         keys = torch.cat([seen_keys, arc_batch * num_nodes + graph.columns[arc]])
         distinct, inverse = keys.unique(return_inverse=True)
@@ -90,12 +100,12 @@ def receptive_fields(
         is_new = places == PADDING
         batch, node = distinct[is_new] // num_nodes, distinct[is_new] % num_nodes
 
-        new_nodes = _Segment(batch, num_batches, widths, f"nodes {hop}")
+        new_nodes = Segment(batch, num_batches, widths, f"nodes {hop}")
         places[is_new] = place = node_counts[-1] + new_nodes.rank
         nodes.append(new_nodes.pad(node, PADDING))
         node_counts.append(node_counts[-1] + new_nodes.width)
 
-        new_arcs = _Segment(arc_batch, num_batches, widths, f"arcs {hop}")
+        new_arcs = Segment(arc_batch, num_batches, widths, f"arcs {hop}")
         arcs.append(new_arcs.pad(arc, PADDING))
         sources.append(new_arcs.pad(places[inverse[len(seen_keys) :]], 0))
         targets.append(new_arcs.pad(target, 0))
@@ -106,15 +116,22 @@ def receptive_fields(
     return Field(node, arc, source, target, tuple(node_counts), tuple(arc_counts[1:]))
 
 
-class _Segment:
+def _sampled(arc: Tensor, owner: Tensor, fanout: int, noise: Tensor) -> tuple[Tensor, Tensor]:
+    shuffled = ((owner << 32) + scramble(arc + noise)).argsort(stable=True)
+    rank = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
+    kept = shuffled[rank < fanout]
+    return arc[kept], owner[kept]
+
+
+class Segment:
     """Lays out values that are sorted by batch as a [batches, width] table."""
 
     def __init__(self, batch: Tensor, num_batches: int, widths: Widths, name: str) -> None:
         counts = batch.bincount(minlength=num_batches)
         self.batch, self.num_batches = batch, num_batches
         self.width = widths(name, int(counts.max()))
-        starts = counts.cumsum(0) - counts
-        self.rank = torch.arange(len(batch), device=batch.device) - starts[batch]
+        self.starts = counts.cumsum(0) - counts
+        self.rank = torch.arange(len(batch), device=batch.device) - self.starts[batch]
 
     def pad(self, values: Tensor, fill: int) -> Tensor:
         table = values.new_full((self.num_batches, self.width), fill)

@@ -1,4 +1,4 @@
-"""The training loop of every graph method, whichever executor runs its steps."""
+"""The training loop of every method, whichever executor runs its steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tagray.training.checkpoints import Checkpointer
-from tagray.training.evaluation import Evaluator, all_logits
+from tagray.training.checkpoints import Checkpointer, History
 from tagray.training.executor import Executor
 from tagray.training.method import Method, TrainConfig
 from tagray.training.plain import PlainExecutor
@@ -16,6 +15,7 @@ from tagray.training.schedule import Schedule
 from tagray.training.scores import scores
 from tagray.training.stacked import StackedExecutor
 from tagray.training.tensors import GraphTensors
+from tagray.training.text_method import TextMethod
 
 VERSION = 1
 """Part of every run's id. Raise it when the golden losses in the tests change."""
@@ -25,8 +25,6 @@ VERSION = 1
 class Fit:
     """One run at its best epoch."""
 
-    logits: Tensor
-    """[nodes, classes]"""
     weights: dict[str, Tensor]
     curves: dict[str, np.ndarray]
     """train_loss and each validation score, an entry per epoch."""
@@ -39,7 +37,7 @@ class EarlyStopper:
 
     def __init__(self, executor: Executor, nodes: np.ndarray, labels: np.ndarray) -> None:
         self.config: TrainConfig = executor.model.config
-        self.evaluate = Evaluator(executor.model, executor.graph, nodes, executor.forward)
+        self.evaluate = executor.evaluator(nodes)
         self.labels = torch.from_numpy(labels).to(executor.graph.device)
         self.live_weights = executor.weights
         self.best_weights = {name: value.clone() for name, value in executor.weights.items()}
@@ -62,9 +60,10 @@ class EarlyStopper:
 
         tie_won = (score == self.best_score) & (loss < self.best_loss)
         improved = self.running & ((score > self.best_score) | tie_won)
-        self.best_score = score.where(improved, self.best_score)
-        self.best_loss = loss.where(improved, self.best_loss)
-        self.best_epoch = self.epochs.where(improved, self.best_epoch)
+        # In place, since the checkpointer holds these tensors.
+        torch.where(improved, score, self.best_score, out=self.best_score)
+        torch.where(improved, loss, self.best_loss, out=self.best_loss)
+        torch.where(improved, self.epochs, self.best_epoch, out=self.best_epoch)
         for name, best in self.best_weights.items():
             runs = improved.view(-1, *[1] * (best.dim() - 1))
             torch.where(runs, self.live_weights[name], best, out=best)
@@ -91,36 +90,43 @@ def fit(
     val_labels: np.ndarray,
     checkpoints: Checkpointer | None = None,
 ) -> list[Fit]:
-    """Train until each run has stopped. val_nodes and val_labels: [runs, count]."""
+    """Train until each run has stopped, and leave it at its best. val_*: [runs, count]."""
     stopper = EarlyStopper(executor, val_nodes, val_labels)
     if checkpoints:
-        checkpoints.restore(executor, stopper.history, stopper.state)
+        checkpoints.attach(executor, stopper.history, stopper.state)
     for epoch in range(len(stopper.history), executor.model.config.epochs):
         stopper.update(executor.train_epoch(epoch))
         if not stopper.running.any():
             break
-        if checkpoints:
-            checkpoints.save_if_due(executor, stopper.history, stopper.state)
+        executor.after_step()
     stopper.restore_best()
-    stacked_logits = all_logits(executor.model, executor.graph, executor.forward, len(val_nodes))
     return [
         Fit(
-            logits=logits,
             weights={name: value[run].cpu().clone() for name, value in executor.weights.items()},
             curves=stopper.curves(run),
             best_epoch=int(stopper.best_epoch[run]),
-            diverged=bool(stopper.diverged[run] | ~logits.isfinite().all()),
+            diverged=bool(stopper.diverged[run]),
         )
-        for run, logits in enumerate(stacked_logits)
+        for run in range(len(val_nodes))
     ]
+
+
+def train_all_epochs(executor: Executor, checkpoints: Checkpointer) -> Tensor:
+    """Train without validation, and return the last epoch's loss."""
+    history: History = []
+    checkpoints.attach(executor, history, {})
+    for epoch in range(len(history), executor.model.config.epochs):
+        history.append({"loss": executor.train_epoch(epoch)})
+        executor.after_step()
+    return history[-1]["loss"]
 
 
 def new_model(method: type[Method], config: TrainConfig, graph: GraphTensors, seed: int) -> Method:
     """Initialised on the CPU, so that a seed gives the same weights on every device."""
     torch.manual_seed(seed)
     model = method(config, graph.sizes)
-    model.load_state_dict(model.state_dict() | graph.pretrained)
-    return model.to(graph.device, graph.dtype)
+    model.load_learned(graph.pretrained)
+    return model.place(graph.device, graph.dtype)
 
 
 def new_executor(
@@ -134,4 +140,8 @@ def new_executor(
     if stacked:
         return StackedExecutor(models, graph, schedules)
     [model], [schedule] = models, schedules
+    if isinstance(model, TextMethod):
+        from tagray.training.fine_tuning import FineTuningExecutor  # accelerate is slow to import.
+
+        return FineTuningExecutor(model, graph, schedule)
     return PlainExecutor(model, graph, schedule)

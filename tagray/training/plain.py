@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from tagray.training.batch import Batch
-from tagray.training.evaluation import plain_forward
 from tagray.training.executor import Executor
-from tagray.training.fields import PADDING, receptive_fields
+from tagray.training.fields import PADDING
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -15,25 +14,25 @@ from tagray.training.tensors import GraphTensors
 class PlainExecutor(Executor):
     def __init__(self, model: Method, graph: GraphTensors, schedule: Schedule) -> None:
         super().__init__(model, graph, [schedule])
-        self.weights = {name: value[None] for name, value in model.state_dict().items()}
+        self.weights = {name: value[None] for name, value in model.learned().items()}
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
         self.optimizer = self._optimizer(self.parameters, capturable=False)
-        self.forward = plain_forward(model, graph)
+        self.forward = lambda field: model(Batch(graph, model.hops, field and field[0]))[None]
 
     def train_epoch(self, number: int) -> Tensor:
         model, graph = self.model.train(), self.graph
         epoch = (part.to(graph.device) for part in self.schedules[0].epoch(number))
         losses = []
         for outputs, labels, noise in zip(*epoch, strict=True):
-            field = None
-            if not self.whole_graph:
+            if self.whole_graph:
+                batch = Batch(graph, model.hops, None, noise)
+            else:
                 real = outputs != PADDING
-                field = receptive_fields(graph.arcs, outputs[real][None], model.hops)[0]
-                labels = labels[real]
+                batch, labels = model.batch(graph, outputs[real], noise), labels[real]
             self.optimizer.zero_grad()
-            loss = model.loss(Batch(graph, model.hops, field, noise), labels)
+            loss = model.loss(batch, labels)
             loss.backward()
             if (limit := model.config.max_grad_norm) is not None:
                 torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit)

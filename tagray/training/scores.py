@@ -9,10 +9,12 @@ from tagray.training.method import cross_entropy
 def scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """From logits [..., nodes, classes] and labels [..., nodes].
 
-    Macro-F1 averages over the classes that occur among the labels or the predictions.
+    Macro-F1 averages over the classes that occur among the labels or the predictions. A node
+    whose logits are all equal has no answer, and counts as wrong.
     """
     classes = torch.arange(logits.size(-1), device=logits.device)
-    predicted = logits.argmax(-1, keepdim=True) == classes
+    answered = logits.amax(-1, keepdim=True) > logits.amin(-1, keepdim=True)
+    predicted = (logits.argmax(-1, keepdim=True) == classes) & answered
     actual = labels[..., None] == classes
     hits = (predicted & actual).sum(-2).double()
     mentions = predicted.sum(-2) + actual.sum(-2)

@@ -14,7 +14,7 @@ from torch.func import functional_call, stack_module_state, vmap
 from tagray.training.batch import Batch
 from tagray.training.capture import Captured
 from tagray.training.executor import Executor
-from tagray.training.fields import Counts, Field, StableWidths, receptive_fields
+from tagray.training.fields import Counts, Field, StableWidths
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -49,8 +49,9 @@ class StackedExecutor(Executor):
             return self.step(None, labels[0], noise[0])
         losses, runs = [], len(self.schedules)
         for first in range(0, len(outputs), _STEPS_AT_ONCE):
-            rows = outputs[first : first + _STEPS_AT_ONCE].flatten(0, 1).to(self.graph.device)
-            fields = receptive_fields(self.graph.arcs, rows, self.model.hops, self.widths)
+            steps = slice(first, first + _STEPS_AT_ONCE)
+            rows = outputs[steps].flatten(0, 1).to(self.graph.device)
+            fields = self.model.fields(self.graph, rows, noise[steps].flatten(), self.widths)
             for step, row in enumerate(range(0, len(rows), runs), start=first):
                 field = fields[row : row + runs]
                 losses.append(self.step(field.counts, labels[step], noise[step], *field.tensors))

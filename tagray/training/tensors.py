@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tagray.hashing import digest, fields_of
 from tagray.layers.sparse import Pattern, SparseMatrix
+from tagray.lm.checkpoint import Checkpoint
 from tagray.stages.adjacency import Adjacency
 from tagray.store.cache import Stage, StageCache, StageFolder
 
@@ -23,8 +24,12 @@ class Inputs:
     """Stages with a row per node, under the names that `Batch.node` takes."""
     edges: dict[str, Stage] = field(default_factory=dict)
     """Stages with a row per kept edge and a spare one, under the names that `Batch.edge` takes."""
+    tables: dict[str, Stage] = field(default_factory=dict)
+    """Stages of any shape, whose arrays are `graph.tables[NAME][ARRAY]`."""
     pretrained: Stage | None = None
     """Starting values for some of the weights."""
+    lm: Checkpoint | None = None
+    """The language model that the method itself runs."""
 
     @cached_property
     def key(self) -> str:
@@ -33,6 +38,7 @@ class Inputs:
     @property
     def stages(self) -> list[Stage]:
         stages = [self.adjacency, *self.nodes.values(), *self.edges.values()]
+        stages += self.tables.values()
         return [*stages, self.pretrained] if self.pretrained else stages
 
 
@@ -41,7 +47,11 @@ class Sizes:
     """What a method needs to know to build its layers."""
 
     widths: dict[str, int]
+    """Of each node and edge input, and of each table's matrices as `NAME.ARRAY`."""
     num_classes: int
+    lm: Checkpoint | None = None
+    classes: tuple[str, ...] = ()
+    """As prompts name them."""
 
     def layers(self, name: str, hidden: int, num_layers: int) -> list[tuple[int, int]]:
         """(in, out) widths of layers that lead from an input to the logits."""
@@ -71,7 +81,13 @@ class GraphTensors:
         self.nodes = {name: self._matrix(cache[stage]) for name, stage in inputs.nodes.items()}
         self.edges = {name: self._get(cache[stage], "x") for name, stage in inputs.edges.items()}
         widths = {name: x.shape[-1] for name, x in (self.nodes | self.edges).items()}
-        self.sizes = Sizes(widths, len(graph.classes))
+        self.tables: dict[str, dict[str, Tensor]] = {}
+        for name, stage in inputs.tables.items():
+            folder = cache[stage]
+            table = self.tables[name] = {key: self._get(folder, key) for key in folder.arrays()}
+            widths |= {f"{name}.{key}": x.size(-1) for key, x in table.items() if x.dim() > 1}
+        names = graph.class_names or graph.classes
+        self.sizes = Sizes(widths, len(names), inputs.lm, names)
         weights = cache[inputs.pretrained].arrays() if inputs.pretrained else {}
         self.pretrained = {name: torch.from_numpy(array) for name, array in weights.items()}
 

@@ -4,22 +4,26 @@ import gc
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from tagray.data.graph import TextGraph
 from tagray.data.splits import Split, draw_split
 from tagray.devices import PeakMemory, default_device, device_name, is_out_of_memory
+from tagray.report.export import write_table
 from tagray.stages.fitted import fitted_arrays
 from tagray.store.cache import StageCache
 from tagray.store.records import Costs, Record, RunSpec
 from tagray.store.runs import RunStore
 from tagray.training import loop
 from tagray.training.checkpoints import Checkpointer
+from tagray.training.evaluation import for_each_node
 from tagray.training.executor import Executor
 from tagray.training.loop import Fit
 from tagray.training.method import Method, TrainConfig
@@ -32,13 +36,34 @@ ExecutorKind = Literal["auto", "plain", "stacked"]
 
 @dataclass(frozen=True)
 class Trial:
-    """Runs that differ only in seed and ratio, and read the same stages."""
+    """Runs that read the same stages, and differ only in seed, ratio and `after_training`."""
 
     method: type[Method]
     config: TrainConfig
     graph: TextGraph
     inputs: Inputs
     runs: Sequence[RunSpec]
+
+    @property
+    def fits(self) -> list[list[RunSpec]]:
+        """The runs, grouped by the model that they share."""
+        return _by_fit(self.runs)
+
+
+def _by_fit(runs: Sequence[RunSpec]) -> list[list[RunSpec]]:
+    fits = defaultdict(list)
+    for run in runs:
+        fits[run.seed, run.ratio].append(run)
+    return list(fits.values())
+
+
+class Outcome(NamedTuple):
+    run: RunSpec
+    split: Split
+    best: Fit
+    outputs: dict[str, np.ndarray]
+    """Every node's `logits`, and the method's notes."""
+    costs: Costs
 
 
 def run_trial(
@@ -70,7 +95,7 @@ class Trainer:
     def __init__(self, trial: Trial, cache: StageCache, executor: ExecutorKind = "auto") -> None:
         self.trial, device = trial, default_device()
         wanted = executor == "stacked" or (executor == "auto" and device.type == "cuda")
-        self.stacked = wanted and trial.method.stackable
+        self.stacked = wanted and trial.method.can_stack(trial.config)
         # Sparse rows have no fixed shape, which the mini-batches of a stack need.
         sparse = trial.method.sparse_input and not (self.stacked and trial.config.batch_size)
         self.tensors = GraphTensors(trial.inputs, cache, device, sparse=sparse)
@@ -92,7 +117,7 @@ class Trainer:
     def groups(self) -> list[list[RunSpec]]:
         """The runs, in the groups that are trained at once."""
         if not self.stacked:
-            return [[run] for run in self.trial.runs]
+            return self.trial.fits
         by_shape = defaultdict(list)
         for run in self.trial.runs:
             split = self.split(run)
@@ -102,56 +127,87 @@ class Trainer:
     def train(self, runs: Sequence[RunSpec], store: RunStore) -> None:
         """Store a record for each run of a group. A stack that does not fit is cut in two."""
         checkpoint = store.checkpoint_file([run.run_id for run in runs], self.stacked)
-        too_large = False
+        too_large, fits = False, _by_fit(runs)
         try:
             results = list(self.fit(runs, Checkpointer(checkpoint)))
         except Exception as error:
-            results, too_large = [], len(runs) > 1 and is_out_of_memory(error)
+            results, too_large = [], len(fits) > 1 and is_out_of_memory(error)
             if not too_large:
                 store.add_failures(runs, error)
         for result in results:
-            self._store(store, *result)
+            self._store(store, result)
         checkpoint.unlink(missing_ok=True)
         if too_large:  # Outside the handler, whose traceback would keep the stack in memory.
-            self.train(runs[::2], store)
-            self.train(runs[1::2], store)
+            for half in (fits[::2], fits[1::2]):
+                self.train([run for fit in half for run in fit], store)
 
     def fit(
         self, runs: Sequence[RunSpec], checkpoints: Checkpointer | None = None
-    ) -> Iterator[tuple[RunSpec, Split, Fit, Costs]]:
-        device = self.tensors.device
+    ) -> Iterator[Outcome]:
+        device, method, groups = self.tensors.device, self.trial.method, _by_fit(runs)
         if self.stacked:
             gc.collect()  # An earlier stack refers to itself, and holds its CUDA graphs until then.
         started, memory = time.perf_counter(), PeakMemory(device)
-        splits = [self.split(run) for run in runs]
-        schedules = [self.schedule(run, s.train) for run, s in zip(runs, splits, strict=True)]
-        executor = self.executor(schedules)
+        splits = [self.split(group[0]) for group in groups]
+        executor = self.executor(
+            [self.schedule(group[0], s.train) for group, s in zip(groups, splits, strict=True)]
+        )
         val = np.stack([split.val for split in splits])
         fits = loop.fit(executor, val, self.trial.graph.labels[val], checkpoints)
-        costs = Costs(
-            seconds=(time.perf_counter() - started) / len(runs),
-            stack_size=len(runs),
-            device=device_name(device),
-            host=socket.gethostname(),
-            peak_memory_mb=memory.megabytes(),
-            trainable_parameters=sum(
-                p.numel() for p in executor.model.parameters() if p.requires_grad
-            ),
-        )
-        return zip(runs, splits, fits, [costs] * len(runs), strict=True)
+        training_s = (time.perf_counter() - started) / len(groups)
 
-    def _store(self, store: RunStore, run: RunSpec, split: Split, best: Fit, costs: Costs) -> None:
-        epochs = len(best.curves["train_loss"])
-        if best.diverged:
+        @cache
+        def all_logits() -> tuple[np.ndarray, float]:
+            started = time.perf_counter()
+            return executor.all_logits().numpy(), (time.perf_counter() - started) / len(groups)
+
+        for place, (group, split, best) in enumerate(zip(groups, splits, fits, strict=True)):
+            for run in group:
+                if method.has_read_out(method.Config(**run.params)):
+                    outputs, inference_s = self.read_out(run, best.weights)
+                else:
+                    logits, inference_s = all_logits()
+                    outputs = {"logits": logits[place]}
+                costs = Costs(
+                    seconds=training_s + inference_s,
+                    inference_seconds=inference_s,
+                    stack_size=len(groups),
+                    device=device_name(device),
+                    host=socket.gethostname(),
+                    peak_memory_mb=memory.megabytes(),
+                    trainable_parameters=sum(
+                        p.numel() for p in executor.model.parameters() if p.requires_grad
+                    ),
+                )
+                yield Outcome(run, split, best, outputs, costs)
+
+    def read_out(
+        self, run: RunSpec, weights: Mapping[str, Any]
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """What these weights say of every node under the run's settings, and the seconds taken."""
+        method = self.trial.method
+        model = loop.new_model(method, method.Config(**run.params), self.tensors, run.seed)
+        model.load_learned(weights)
+        started = time.perf_counter()
+        return for_each_node(model, self.tensors, model.read_out), time.perf_counter() - started
+
+    def _store(self, store: RunStore, outcome: Outcome) -> None:
+        run, split, best, outputs, costs = outcome
+        logits, epochs = torch.from_numpy(outputs["logits"]), len(best.curves["train_loss"])
+        if best.diverged or not logits.isfinite().all():
             store.add_failures([run], f"Diverged: the loss was not finite in epoch {epochs}")
             return
-        labels = torch.tensor(self.trial.graph.labels)
-        # The only place that reads test labels.
-        results = {
-            f"{part}_{name}": float(value)
-            for part, nodes in (("val", split.val), ("test", split.test))
-            for name, value in scores(best.logits[nodes], labels[nodes]).items()
-        }
+        graph = self.trial.graph
+        labels = torch.tensor(graph.labels)
+        notes = {name: rows for name, rows in outputs.items() if rows.ndim == 1}
+        results = {}
+        for part, nodes in (("val", split.val), ("test", split.test)):
+            means = {k: rows[nodes].mean() for k, rows in notes.items() if rows.dtype.kind in "bif"}
+            # The only place that reads test labels.
+            for name, value in (means | scores(logits[nodes], labels[nodes])).items():
+                results[f"{part}_{name}"] = float(value)
+        if notes:
+            write_table(pd.DataFrame({"id": graph.ids} | notes), store.notes_file(run.run_id))
         store.add_run(
             Record(
                 spec=run,
@@ -162,7 +218,7 @@ class Trainer:
                 costs=costs,
             ),
             outputs={
-                "probabilities": best.logits.softmax(-1).numpy(),
+                "probabilities": logits.softmax(-1).numpy(),
                 **{part: getattr(split, part) for part in ("train", "val", "test")},
                 **{f"curve.{name}": curve for name, curve in best.curves.items()},
             },

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,14 @@ CASES = [
     ("sheaformer", {}, False),
     ("sheaformer", {"maps": "orthogonal"}, False),
     ("sheaformer", {"maps": "general", "batch_size": None}, False),
+    ("sheaformer", {"layer": "gnn", "edge_text": False, "early_exit": True}, False),
+    ("gat", {"residual": True, "norm": "layer"}, True),
+    ("gat", {"batch_size": 16}, False),
+    ("sage", {"batch_size": 16, "fanout": 2, "outer_fanout": 1}, False),
+    ("sage", {"batch_size": 16, "aggregator": "pool"}, False),
+    ("hybrid", {}, False),
+    ("engine", {"sampler": "walk", "gnn": "gcn"}, False),
+    ("engine", {"mix": "after"}, False),
 ]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -27,7 +36,9 @@ def fitted(trial, graph, seeds, stacked):
     schedules = [schedule(trial, seed) for seed in seeds]
     val = np.stack([draw_split(trial.graph, "random", seed).val for seed in seeds])
     executor = new_executor(trial.method, trial.config, graph, schedules, stacked)
-    return fit(executor, val, trial.graph.labels[val])
+    fits = fit(executor, val, trial.graph.labels[val])
+    pairs = zip(fits, executor.all_logits(), strict=True)
+    return [SimpleNamespace(**vars(run), logits=logits) for run, logits in pairs]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

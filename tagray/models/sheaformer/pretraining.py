@@ -16,7 +16,8 @@ from tagray.stages.adjacency import Adjacency
 from tagray.stages.text import NodeStates
 from tagray.store.cache import Stage, StageCache, StageFolder
 from tagray.training.batch import Batch
-from tagray.training.checkpoints import Checkpointer, History
+from tagray.training.checkpoints import Checkpointer
+from tagray.training.loop import train_all_epochs
 from tagray.training.method import Method, TrainConfig
 from tagray.training.plain import PlainExecutor
 from tagray.training.schedule import Schedule
@@ -36,7 +37,7 @@ class Pretraining(Stage):
 
     adjacency: Adjacency
     x: Stage
-    relation: Stage
+    relation: Stage | None
     start: Stage
     states: NodeStates
     token_scaler: Stage
@@ -53,23 +54,20 @@ class Pretraining(Stage):
     def write(self, out: StageFolder, cache: StageCache) -> None:
         from tagray.lm.frozen import load
 
-        inputs = Inputs(self.adjacency, {"x": self.x}, {"relation": self.relation}, self.start)
+        edges = {"relation": self.relation} if self.relation else {}
+        inputs = Inputs(self.adjacency, {"x": self.x}, edges, pretrained=self.start)
         graph = GraphTensors(inputs, cache, default_device())
         torch.manual_seed(self.seed)
         head = load(self.checkpoint).model.get_output_embeddings()
         model = NextToken(self, graph.sizes, cache, head).to(graph.device)
-        model.load_state_dict(model.state_dict() | graph.pretrained)
+        model.load_learned(graph.pretrained)
         nodes = np.arange(graph.num_nodes)
         schedule = Schedule(self.seed, nodes, nodes * 0, len(nodes), self.schedule.batch_size)
         executor = PlainExecutor(model, graph, schedule)
-        checkpoints = Checkpointer(cache.root / "checkpoints" / f"{self.key}.safetensors")
-        history: History = []
-        checkpoints.restore(executor, history, {})
-        for epoch in range(len(history), self.schedule.epochs):
-            history.append({"loss": executor.train_epoch(epoch)})
-            checkpoints.save_if_due(executor, history, {})
+        checkpoints = Checkpointer(cache.checkpoint_file(self))
+        loss = train_all_epochs(executor, checkpoints)
         checkpoints.path.unlink(missing_ok=True)
-        if not history[-1]["loss"].isfinite():
+        if not loss.isfinite():
             raise TagrayError("Pre-training diverged. Lower pretrain_lr.")
         for name, value in model.adapter.state_dict(prefix="adapter.").items():
             out[name] = value.cpu().numpy()
@@ -98,7 +96,7 @@ class NextToken(Method):
         self.head, self.head_dtype = head.__call__, head.get_parameter("weight").dtype
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
-        nodes, device = batch.nodes[: batch.num_outputs].cpu().numpy(), batch.graph.device
+        nodes, device = batch.outputs.cpu().numpy(), batch.graph.device
         states = torch.from_numpy(self.states[nodes]).to(device, torch.float32)
         tokens = torch.from_numpy(self.next_tokens[nodes]).to(device)
         h = self.adapter.sheaf(batch, dropout=0)

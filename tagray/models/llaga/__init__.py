@@ -1,0 +1,1 @@
+"""LLaGA: a node's neighbourhood as tokens in the prompt of a frozen causal LM."""

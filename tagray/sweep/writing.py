@@ -1,0 +1,49 @@
+"""Relations and explanations: asking an endpoint for them, and putting them where users can read."""
+
+import re
+from collections.abc import Sequence
+
+from tagray.console import console, count
+from tagray.lm.endpoint import CHARS_PER_TOKEN, Ask
+from tagray.report.export import write_table
+from tagray.stages.writing import Writing
+from tagray.store.cache import Stage, StageCache, in_build_order
+from tagray.sweep.plan import Plan, stages_of
+
+
+def show_estimates(stages: Sequence[Stage], cache: StageCache) -> None:
+    """What an endpoint would be asked, without asking it."""
+    for stage in _for_endpoints(stages):
+        cache.build(stage.dependencies)
+        task, items = stage.task, stage.answers(cache).missing(stage.items(cache))
+        read = sum(len(task.prompt(item)) for item in items) // CHARS_PER_TOKEN
+        console.print(
+            f"  {stage.title} from {task.endpoint.label}: {count(len(items), 'request')}, about "
+            f"{read:,} tokens in and at most {len(items) * task.new_tokens:,} out"
+        )
+
+
+def ask_endpoints(stages: Sequence[Stage], cache: StageCache) -> bool:
+    """Return whether any of the stages comes from one."""
+    cache.build(asked := _for_endpoints(stages))
+    return bool(asked)
+
+
+def export_texts(plan: Plan, cache: StageCache) -> None:
+    for stage in in_build_order(stages_of(plan.trials)):
+        if isinstance(stage, Writing) and cache.has(stage):
+            texts, (graph, table) = cache[stage].read_texts(), stage.subjects(cache)
+            name = re.sub(r"[^\w.-]+", "-", graph.name)
+            path = plan.store.root / stage.title / f"{name}-{stage.key[:8]}.csv"
+            if not path.exists():
+                whole = [text and f"{stage.task.opening} {text}".strip() for text in texts]
+                write_table(table.assign(text=whole), path)
+            console.print(f"{stage.title.capitalize()}: {path}")
+            if empty := texts.count(""):
+                console.print(
+                    f"  {empty:,} of {len(texts):,} were empty or refused.", style="yellow"
+                )
+
+
+def _for_endpoints(stages: Sequence[Stage]) -> list[Writing]:
+    return [s for s in in_build_order(stages) if isinstance(s, Writing) and isinstance(s.task, Ask)]
