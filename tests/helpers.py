@@ -30,6 +30,8 @@ TOPICS = {
 }
 COMMON = ["small", "large", "old", "new", "red", "green", "quick", "slow"]
 # What makes each method quick on the toy graph.
+TEXT = {"epochs": 3, "head_lr": 0.02}
+CASCADE = {"lm_lr": 2e-3, "lm_epochs": 2}
 SMALL = {
     "sheaformer": {
         **{"stalk": 2, "channels": 8, "edge_width": 4, "fusion_width": 8, "fanout": 4},
@@ -39,7 +41,13 @@ SMALL = {
     "gat": {"lr": 0.02},
     "hybrid": {"lr": 0.01, "hidden": 16, "dropout": 0.2},
     "engine": {"lr": 0.01, "hidden": 16, "batch_size": 32, "dropout": 0.2},
-    "llaga": {"lr": 0.05, "batch_size": 32, "hops": 2, "fanout": 3},
+    "llaga": {"lr": 0.05, "batch_size": 32, "hops": 2, "fanout": 3, "epochs": 3},
+    "nodeformer": {"lr": 0.02, "hidden": 16, "dropout": 0.1, "gumbel_samples": 2},
+    **{name: TEXT | {"lr": 2e-3} for name in ("bert", "sbert", "deberta", "graphformers")},
+    **{name: TEXT | {"lr": 1e-2} for name in ("lora", "ia3", "prompt-tuning", "lst")},
+    **dict.fromkeys(("simteg", "glem"), CASCADE),
+    "giant": CASCADE | {"lm_epochs": 1, "levels": 2},
+    "tape": CASCADE | {"explanation_tokens": 3},
 }
 
 

@@ -22,6 +22,7 @@ _SUGGESTIONS = (
     "meta-llama/Llama-2-7b-hf",
     SENTENCE_ENCODER,
     "sentence-transformers/all-mpnet-base-v2",
+    "intfloat/e5-large",
     "intfloat/e5-large-v2",
     "google-bert/bert-base-uncased",
 )

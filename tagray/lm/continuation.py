@@ -1,5 +1,6 @@
 """Reading a batch of sequences piece by piece, with nothing read twice."""
 
+from inspect import signature
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 class Continuation:
     """Sequences that a frozen causal LM has read so far, as its key-value cache.
 
-    All start with the same `opening` token ids, whose cache is found once per model.
+    All start with the same `Opening`, which is read only once.
     """
 
     def __init__(self, model: Any, opening: "Opening", rows: int) -> None:
@@ -29,8 +30,7 @@ class Continuation:
             inputs_embeds=embeddings,
             attention_mask=whole,
             position_ids=positions(whole)[:, before:],
-            past_key_values=self.cache,
-            use_cache=True,
+            **_with_cache(self.model, self.cache),
         ).last_hidden_state
         if keep:
             self.mask = whole
@@ -46,8 +46,14 @@ class Opening:
         # Without a config, the cache keeps every position, also for sliding-window layers.
         cache = DynamicCache()
         with torch.no_grad():
-            model.base_model(input_ids=ids[None], past_key_values=cache, use_cache=True)
+            model.base_model(input_ids=ids[None], **_with_cache(model, cache))
         self.layers, self.length = [(layer.keys, layer.values) for layer in cache.layers], len(ids)
+
+
+def _with_cache(model: Any, cache: Any) -> dict[str, Any]:
+    # The argument was renamed within the versions of transformers that tagray accepts.
+    renamed = "cache" in signature(model.base_model.forward).parameters
+    return {"cache" if renamed else "past_key_values": cache, "use_cache": True}
 
 
 def positions(mask: Tensor) -> Tensor:

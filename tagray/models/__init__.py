@@ -17,9 +17,26 @@ class Entry(NamedTuple):
 
 REGISTRY = {
     "mlp": Entry("mlp:MLP", "text only", "A perceptron on node vectors"),
-    "gcn": Entry("gcn:GCN", "GNN", "Graph convolutions (Kipf and Welling, 2017)"),
-    "gat": Entry("gat:GAT", "GNN", "Graph attention (Veličković et al., 2018)"),
-    "sage": Entry("sage:SAGE", "GNN", "Sampled neighbours (Hamilton et al., 2017)"),
+    "bert": Entry("fine_tuned:BERT", "text only", "BERT with all weights fine-tuned"),
+    "sbert": Entry("fine_tuned:SentenceBERT", "text only", "A Sentence-BERT, likewise"),
+    "deberta": Entry("fine_tuned:DeBERTa", "text only", "DeBERTa, likewise"),
+    "lora": Entry("adapters:LoRA", "adapter", "Low-rank updates of a frozen LM"),
+    "ia3": Entry("adapters:IA3", "adapter", "Learned scales in a frozen LM"),
+    "prompt-tuning": Entry("adapters:PromptTuning", "adapter", "Learned tokens before the text"),
+    "lst": Entry("lst:LST", "adapter", "A narrow transformer beside a frozen LM"),
+    "gcn": Entry("gcn:GCN", "GNN", "Graph convolutions"),
+    "gat": Entry("gat:GAT", "GNN", "Attention over neighbours"),
+    "sage": Entry("sage:SAGE", "GNN", "GraphSAGE, on sampled neighbours"),
+    "nodeformer": Entry("nodeformer:NodeFormer", "graph transformer", "All-pairs attention"),
+    "graphformers": Entry(
+        "graphformers:GraphFormers", "graph transformer", "Neighbours meet between an LM's layers"
+    ),
+    "simteg": Entry("simteg:SimTeG", "LM + GNN", "LoRA, then a GNN on its embeddings"),
+    "giant": Entry(
+        "giant:GIANT", "LM + GNN", "An LM that learned to predict neighbours, then a GNN"
+    ),
+    "glem": Entry("glem:GLEM", "LM + GNN", "An LM and a GNN that teach each other"),
+    "tape": Entry("tape:TAPE", "LM + GNN", "GNNs on an LLM's explanations and guesses"),
     "hybrid": Entry("hybrid:Hybrid", "LM + GNN", "A GCN that attends to the classes' names"),
     "engine": Entry("engine:Engine", "LM + GNN", "GNN ladders beside a frozen LM's layers"),
     "llaga": Entry("llaga.model:LLaGA", "LM + GNN", "Graph tokens in a frozen LM's prompt"),

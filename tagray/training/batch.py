@@ -84,11 +84,12 @@ class Batch:
             return project(x).index_select(0, arc_edges[:-1])
         return project(x.index_select(0, arc_edges[self.field.arcs]))
 
-    def tokens(self) -> tuple[Tensor, Tensor]:
+    def tokens(self, nodes: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """From the table "tokens": each node's ids, padded on the right, and their mask."""
+        nodes = self.nodes if nodes is None else nodes
         offsets, ids = (self.graph.tables["tokens"][name] for name in ("offsets", "ids"))
-        starts = offsets[self.nodes, None]
-        lengths = offsets[self.nodes + 1, None] - starts
+        starts = offsets[nodes, None]
+        lengths = offsets[nodes + 1, None] - starts
         steps = torch.arange(int(lengths.max()), device=ids.device)
         mask = steps < lengths
         return ids[(starts + steps) * mask].long(), mask

@@ -1,8 +1,8 @@
 """What the loop asks of an executor, and what the two executors share."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,14 +43,16 @@ class Executor(ABC):
         return self.evaluator(nodes)().cpu()
 
     def _optimizer(self, parameters: dict[str, Tensor], capturable: bool) -> torch.optim.Optimizer:
-        model = self.model
-        decaying = [p for name, p in parameters.items() if model.decays(name)]
-        others = [p for name, p in parameters.items() if not model.decays(name)]
-        groups: list[dict[str, Any]] = [{"params": decaying}, {"params": others, "weight_decay": 0}]
+        model, config, alike = self.model, self.model.config, defaultdict(list)
+        for name, parameter in parameters.items():
+            alike[model.decays(name), model.lr_factor(name)].append(parameter)
+        groups = [
+            {"params": own, "weight_decay": config.weight_decay * decays, "lr_factor": factor}
+            | {"lr": config.lr * factor}
+            for (decays, factor), own in alike.items()
+        ]
         return torch.optim.Adam(
             groups,
-            lr=model.config.lr,
-            weight_decay=model.config.weight_decay,
             decoupled_weight_decay=model.decoupled_weight_decay,
             fused=True,
             capturable=capturable,

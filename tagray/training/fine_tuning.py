@@ -45,8 +45,9 @@ class FineTuningExecutor(PlainExecutor):
         config, steps = self.model.train().config, self.schedules[0].steps
         outputs, labels, noise = (p.to(self.graph.device) for p in self.schedules[0].epoch(number))
         for step in range(int(self.progress["step"]), steps):
+            lr = learning_rate(config, number * steps + step, config.epochs * steps)
             for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate(config, number * steps + step, config.epochs * steps)
+                group["lr"] = lr * group["lr_factor"]
             real = outputs[step] != PADDING
             loss = self._gradients(outputs[step, real], labels[step, real], noise[step])
             if config.max_grad_norm is not None:

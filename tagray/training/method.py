@@ -156,6 +156,10 @@ class Method(nn.Module):
         """Whether weight decay applies to the parameter of this name."""
         return True
 
+    def lr_factor(self, parameter: str) -> float:
+        """The parameter's learning rate over `lr`."""
+        return 1
+
     @property
     def evaluates_whole_graph(self) -> bool:
         return self.config.batch_size is None
