@@ -105,7 +105,7 @@ def save_tiny_model(folder, kind, chat=False, seed=0):
     sizes |= {"vocab_size": len(words), "max_position_embeddings": 640}
     sizes |= {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.08}
     config = transformers.AutoConfig.for_model(kind, intermediate_size=64, **sizes)
-    auto = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
     torch.manual_seed(seed)
     auto.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -16,6 +16,6 @@ class Attention(nn.Module):
             x.unflatten(1, (self.heads, -1)).transpose(0, 1)
             for x in (self.query(queries), self.key(memory), self.value(memory))
         )
-        # The memory's axis goes before the queries', since a softmax over a short last axis is slow.
+        # Memory before queries, since a softmax over a short last axis is slow.
         weights = (k @ q.mT / q.size(-1) ** 0.5).softmax(1)
         return self.out((weights.mT @ v).transpose(0, 1).flatten(1))

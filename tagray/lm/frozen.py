@@ -151,7 +151,7 @@ def own_copy(checkpoint: Checkpoint) -> Any:
 
 @contextmanager
 def recomputing(model: Any) -> Iterator[None]:
-    """Gradient checkpointing, without the dropout that putting the model in training would bring."""
+    """Gradient checkpointing, without the dropout that `model.train()` would bring."""
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
     layers = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]

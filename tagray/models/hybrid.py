@@ -4,7 +4,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tagray.layers.attention import Attention
@@ -16,10 +16,14 @@ from tagray.stages.context import Context
 from tagray.stages.structure import Topology
 from tagray.stages.text import ClassStates
 from tagray.training.batch import Batch
-from tagray.training.method import Method, Probability, Reads, TrainConfig, check_heads
+from tagray.training.method import Method, Probability, Reads, StopOn, TrainConfig, check_heads
 from tagray.training.tensors import Inputs, Sizes
+from tagray.training.text_method import zeroed
 
 CLASS_PROMPT = "This node belongs to category: {}."
+
+_TEXT_GAIN = 16
+"""Node vectors have length 1, and would fade beside the biases of the five layers that follow."""
 
 
 class Hybrid(Method):
@@ -30,11 +34,15 @@ class Hybrid(Method):
     """
 
     class Config(TrainConfig):
-        lr: PositiveFloat = 0.003
+        lr: PositiveFloat = 0.01
+        weight_decay: NonNegativeFloat = 0.01
+        patience: PositiveInt = 30
+        stop_on: StopOn = "accuracy"
         hidden: PositiveInt = 64
         """d"""
         heads: PositiveInt = 4
-        dropout: Probability = 0.5
+        dropout: Probability = 0.75
+        """Before each graph convolution."""
         temperature: PositiveFloat = 0.1
         encoder: str | None = None
         """Reads the class prompts. None is the model of `--features`, or else a Sentence-BERT."""
@@ -67,9 +75,10 @@ class Hybrid(Method):
             on = on if self.has_context else on[:1]
             return [name for name, is_on in zip("vuf", on, strict=False) if is_on]
 
-    grid = {"lr": [0.001, 0.003, 0.01], "weight_decay": [5e-5, 5e-4]}
+    grid = {"lr": [0.003, 0.01], "dropout": [0.5, 0.75]}
     reads = Reads(features=SENTENCE_ENCODER)
     stackable = sparse_input = True
+    decoupled_weight_decay = True
     hops = 2
 
     @classmethod
@@ -94,7 +103,8 @@ class Hybrid(Method):
         self.text_projection = nn.Linear(d, d - position_width)
         if config.position:
             self.position = _perceptron(sizes.widths["topology"], d // 2, d // 2)
-            self.position_projection = nn.Linear(d // 2, position_width)
+            # From zero. At random it drowns the text token, and a few labels are memorised from it.
+            self.position_projection = zeroed(nn.Linear(d // 2, position_width))
         if config.has_context:
             self.label_projection, self.norm = nn.Linear(label_width, d), nn.LayerNorm(d)
             if config.label_offsets:
@@ -115,15 +125,14 @@ class Hybrid(Method):
             g = self.gate(torch.cat([v, u], 1)).sigmoid() if config.gate else 0.5
             tokens["f"] = g * u + (1 - g) * v
         logits = [  # Eq. 3.18 to 3.20
-            head(batch.dropout(tokens[name], config.dropout))
-            for name, head in zip(config.branches, self.heads, strict=True)
+            head(tokens[name]) for name, head in zip(config.branches, self.heads, strict=True)
         ]
         return (torch.stack(logits, -1) * self.mixture.softmax(0)).sum(-1)
 
     def node_token(self, batch: Batch) -> Tensor:
         """v, eq. 3.3 to 3.8"""
         (first, second), (outer, inner), p = self.convolutions, batch.blocks, self.config.dropout
-        hidden = first(batch.dropout(batch.node("x"), p), outer).relu()
+        hidden = _TEXT_GAIN * first(batch.dropout(batch.node("x"), p), outer).relu()
         text = self.text_projection(second(batch.dropout(hidden, p), inner))
         if not self.config.position:
             return text

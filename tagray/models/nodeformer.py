@@ -104,7 +104,7 @@ class NodeFormerLayer(nn.Module):
 def random_features(q: Tensor, k: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Positive features [nodes, heads, m] whose products estimate exp(q · k).
 
-    That holds up to a factor for each query, which attention divides out (Choromanski et al., 2021).
+    That holds up to a factor per query, which attention divides out (Choromanski et al., 2021).
     """
     q, k = q @ directions, k @ directions - k.square().sum(-1, keepdim=True) / 2
     q, k = q - q.detach().amax(-1, keepdim=True), k - k.detach().amax((0, 2), keepdim=True)

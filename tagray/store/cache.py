@@ -78,6 +78,9 @@ class Stage(ABC):
     def sees_labels(self) -> bool:
         return False
 
+    def check(self) -> None:  # noqa: B027
+        """Refuse, while the study is planned, what could not be built."""
+
     def shards(self, cache: "StageCache", on_gpu: bool) -> list[Shard]:
         """Work that can be spread over workers, and must be done before `write`."""
         return []

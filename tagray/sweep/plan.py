@@ -13,11 +13,12 @@ from tagray.data.graph import SplitKind, TextGraph
 from tagray.data.load import load_graph
 from tagray.data.splits import Ratio, Supervision, draw_split
 from tagray.errors import TagrayError
+from tagray.files import cache_root
 from tagray.hashing import digest
 from tagray.lm.checkpoint import Precision
 from tagray.models import find_method
 from tagray.stages.context import Context
-from tagray.store.cache import Stage, in_build_order
+from tagray.store.cache import Stage, StageCache, in_build_order
 from tagray.store.records import GridPoint, Manifest, Metric, RunSpec
 from tagray.store.runs import RunStore
 from tagray.sweep.axes import MAX_RUNS, Choice, check_axes, choices, for_method
@@ -101,6 +102,8 @@ def plan_study(study: Study) -> Plan:
                     key = graph.name, name, text_model.label, digest(trial.config, trial.inputs)
                     before = trials[key].runs if key in trials else []
                     trials[key] = replace(trial, runs=[*before, *trial.runs])
+    for stage in StageCache(cache_root()).missing(stages_of(list(trials.values()))):
+        stage.check()
     manifest = Manifest(
         name=study.name or "+".join(methods),
         started_at=datetime.now(UTC),

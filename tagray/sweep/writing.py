@@ -1,4 +1,4 @@
-"""Relations and explanations: asking an endpoint for them, and putting them where users can read."""
+"""Relations and explanations: asking an endpoint for them, and exporting them for users."""
 
 import re
 from collections.abc import Sequence

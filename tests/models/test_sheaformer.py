@@ -7,6 +7,7 @@ from helpers import cache, checkpoint, opened, schedule, small_study, toy_graph,
 from tagray import TagrayError
 from tagray.lm.frozen import load
 from tagray.models.sheaformer.pretraining import NextToken
+from tagray.sweep.axes import parse_axes
 from tagray.sweep.plan import plan_study
 from tagray.training.batch import Batch
 from tagray.training.loop import new_executor, new_model
@@ -79,6 +80,44 @@ def test_a_writer_or_the_datasets_own_edge_texts_replace_the_lm(
     )
     assert len(model_work["Generate"]) == len(graph.edges)
     assert results.table["text_model"][0] == "tiny-llama, written by tiny-chat"
+
+
+def test_without_edge_text_or_a_prompt_none_is_written_or_read(lm, model_work, empty_cache):
+    graph = replace(toy_graph(), classes=("0", "1", "2"))
+    study = small_study("sheaformer", lm, graph, {"edge_text": False, "prompt": None})
+    assert train_here(study)[0].complete
+    assert (model_work["Generate"], len(model_work["Encode"])) == ([], 90)
+
+
+def test_a_prompt_is_a_name_or_the_users_own_text(lm):
+    axes = parse_axes([r'prompt=topic,"Is {this} {node}, then,\n{classes}?"'])
+    trials = plan_study(small_study("sheaformer", lm, compare=axes)).trials
+    assert [trial.inputs.pretrained.states.task.prompt for trial in trials] == [
+        "\nIn one word, the topic of this document is",
+        "Is {this} document, then,\nbirds, boats, bread?",
+    ]
+    with pytest.raises(TagrayError, match="must be task, question, topic, none"):
+        plan_study(small_study("sheaformer", lm, settings={"prompt": "tpoic"}))
+
+
+def test_early_exit_leaves_the_last_layer_to_the_nodes_whose_heads_disagree(lm):
+    models = []
+    for early_exit in (False, True):
+        study = small_study("sheaformer", lm, toy_graph(noise=0.5), {"early_exit": early_exit})
+        trial, graph = opened(study)
+        executor = new_executor(trial.method, trial.config, graph, [schedule(trial, 0)], False)
+        executor.train_epoch(0)
+        models.append(executor.model)
+    (without, model), batch, reached = models, Batch(graph, 2, None), []
+    torch.testing.assert_close(model(batch), without(batch))
+
+    states = model.adapter.states(batch, 0)
+    heads = zip([*model.exits, model.head], states, strict=True)
+    first, second, last = (head(model.fused(batch, state)) for head, state in heads)
+    early = first.argmax(1) == second.argmax(1)
+    model.adapter.layers[1].register_forward_hook(lambda _, __, out: reached.append(len(out)))
+    torch.testing.assert_close(model.read_out(batch)["logits"], second.where(early[:, None], last))
+    assert 0 < 90 - early.sum() == reached[0] < 90
 
 
 def test_bare_class_numbers_are_refused(lm):

@@ -49,6 +49,14 @@ class Prompt(Stage):
         return self.lm
 
     def write(self, out: StageFolder, cache: StageCache) -> None:
+        for name, array in self.arrays().items():
+            out[name] = array
+
+    def check(self) -> None:
+        self.lm.fetch(weights=False)
+        self.arrays()
+
+    def arrays(self) -> dict[str, np.ndarray]:
         from tagray.lm.frozen import load
 
         lm, context = load(self.lm), self.lm.context_tokens
@@ -66,9 +74,9 @@ class Prompt(Stage):
         if needed + self.centre_text * _FEWEST_TEXT_TOKENS > context:
             raise TagrayError(
                 f"{self.lm.label} reads {context} tokens, and LLaGA's prompt takes {needed} "
-                f"without the centre's text, {self.graph_tokens} of them for the graph. Use a model "
-                "with a longer context, template=ho, a smaller fanout or shorter class names."
+                f"without the centre's text, {self.graph_tokens} of them for the graph. Use a "
+                "model with a longer context, template=ho, a smaller fanout or shorter class names."
             )
-        for name, ids in (parts | {"ends": ends, "text_room": [context - needed]}).items():
-            out[name] = np.array(ids, dtype=np.int64)
-        out["answers"] = np.array([ids + [-1] * (longest - len(ids)) for ids in answers])
+        padded = [ids + [-1] * (longest - len(ids)) for ids in answers]
+        rest = {"answers": padded, "ends": ends, "text_room": [context - needed]}
+        return {name: np.array(ids, dtype=np.int64) for name, ids in (parts | rest).items()}
