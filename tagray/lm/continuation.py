@@ -15,11 +15,7 @@ class Continuation:
     """
 
     def __init__(self, model: Any, opening: "Opening", rows: int) -> None:
-        from transformers import DynamicCache
-
-        self.model, self.cache = model, DynamicCache()
-        for layer, pair in enumerate(opening.layers):
-            self.cache.update(*(part.expand(rows, -1, -1, -1) for part in pair), layer)
+        self.model, self.cache = model, opening.cache(rows)
         self.mask = torch.ones(rows, opening.length, dtype=torch.bool, device=model.device)
 
     def read(self, embeddings: Tensor, mask: Tensor | None = None, keep: bool = True) -> Tensor:
@@ -30,7 +26,7 @@ class Continuation:
             inputs_embeds=embeddings,
             attention_mask=whole,
             position_ids=positions(whole)[:, before:],
-            **_with_cache(self.model, self.cache),
+            **with_cache(self.model, self.cache),
         ).last_hidden_state
         if keep:
             self.mask = whole
@@ -40,17 +36,27 @@ class Continuation:
 
 
 class Opening:
+    """Tokens that many sequences start with."""
+
     def __init__(self, model: Any, ids: Tensor) -> None:
         from transformers import DynamicCache
 
         # Without a config, the cache keeps every position, also for sliding-window layers.
         cache = DynamicCache()
         with torch.no_grad():
-            model.base_model(input_ids=ids[None], **_with_cache(model, cache))
+            model.base_model(input_ids=ids[None], **with_cache(model, cache))
         self.layers, self.length = [(layer.keys, layer.values) for layer in cache.layers], len(ids)
 
+    def cache(self, rows: int) -> Any:
+        from transformers import DynamicCache
 
-def _with_cache(model: Any, cache: Any) -> dict[str, Any]:
+        cache = DynamicCache()
+        for layer, pair in enumerate(self.layers):
+            cache.update(*(part.expand(rows, -1, -1, -1) for part in pair), layer)
+        return cache
+
+
+def with_cache(model: Any, cache: Any) -> dict[str, Any]:
     # The argument was renamed within the versions of transformers that tagray accepts.
     renamed = "cache" in signature(model.base_model.forward).parameters
     return {"cache" if renamed else "past_key_values": cache, "use_cache": True}

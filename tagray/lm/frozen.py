@@ -41,6 +41,13 @@ class FrozenLM:
         ids = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         return next(token for token in ids if token is not None)
 
+    @property
+    def layer_kinds(self) -> set[str]:
+        """Of full attention, attention in a window and a recurrent state, those that it has."""
+        kinds = {"DynamicLayer": "full", "DynamicSlidingWindowLayer": "window"}
+        layers = transformers.DynamicCache(config=self.config).layers
+        return {kinds.get(type(layer).__name__, "recurrent") for layer in layers}
+
     @cached_property
     def model(self) -> Any:
         device = default_device()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from tagray.errors import TagrayError
 from tagray.hashing import digest
 from tagray.lm.batching import map_batches
 from tagray.lm.checkpoint import Checkpoint
+from tagray.lm.continuation import Opening, with_cache
 
 if TYPE_CHECKING:
     from tagray.lm.frozen import FrozenLM
@@ -50,10 +52,21 @@ class Generate:
             pad_token_id=lm.pad_id,
         )
 
+        # The chat template and the start of the request are read once. The padding follows them.
+        can_pad_within = lm.layer_kinds == {"full"}
+        shared = commonprefix([prompt[:-1] for prompt in prompts]) if can_pad_within else []
+        common = torch.tensor(shared, dtype=torch.int64, device=lm.model.device)
+        opening = Opening(lm.model, common) if shared else None
+
         @torch.inference_mode()
         def generate(batch: list[int]) -> list[str]:
-            ids, mask = lm.pad([prompts[i] for i in batch], side="left")
-            written = lm.model.generate(input_ids=ids, attention_mask=mask)[:, ids.size(1) :]
+            ids, mask = lm.pad([prompts[i][len(common) :] for i in batch], side="left")
+            ids = torch.cat([common.expand(len(batch), -1), ids], 1)
+            mask = torch.nn.functional.pad(mask, (len(common), 0), value=1)
+            cached = with_cache(lm.model, opening.cache(len(batch))) if opening else {}
+            written = lm.model.generate(input_ids=ids, attention_mask=mask, **cached)[
+                :, ids.size(1) :
+            ]
             return lm.tokenizer.batch_decode(written, skip_special_tokens=True)
 
         lengths = [len(prompt) + self.new_tokens for prompt in prompts]

@@ -19,8 +19,8 @@ from tagray.training.method import Reads, cross_entropy
 from tagray.training.tensors import Inputs, Sizes
 
 REQUEST = (
-    "{{0}}\n\nWhich of these classes does this {node} belong to: {classes}? List the classes that "
-    "fit, the likeliest first, and then explain why."
+    "Which of these classes does the {node} below belong to: {classes}? List the classes that fit, "
+    "the likeliest first, and then explain why.\n\n{{0}}"
 )
 OPENING = "The likeliest class is"
 

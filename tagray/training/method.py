@@ -137,7 +137,10 @@ class Method(nn.Module):
         return False
 
     def read_out(self, batch: Batch) -> Outputs:
-        """The final `logits`. Any other entry is kept as a note on each node."""
+        """The final `logits`. Other entries of one value a node are kept as notes.
+
+        If it passes the result of `forward` on its way, it may give that as `plain_logits`.
+        """
         return {"logits": self(batch)}
 
     # How it is trained

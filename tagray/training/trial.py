@@ -161,13 +161,20 @@ class Trainer:
             started = time.perf_counter()
             return executor.all_logits().numpy(), (time.perf_counter() - started) / len(groups)
 
+        def has_read_out(run: RunSpec) -> bool:
+            return method.has_read_out(method.Config(**run.params))
+
         for place, (group, split, best) in enumerate(zip(groups, splits, fits, strict=True)):
-            for run in group:
-                if method.has_read_out(method.Config(**run.params)):
+            plain = None
+            for run in sorted(group, key=has_read_out, reverse=True):
+                if has_read_out(run):
                     outputs, inference_s = self.read_out(run, best.weights)
-                else:
+                    plain = outputs.pop("plain_logits", plain)
+                elif plain is None:
                     logits, inference_s = all_logits()
                     outputs = {"logits": logits[place]}
+                else:
+                    outputs = {"logits": plain}
                 costs = Costs(
                     seconds=training_s + inference_s,
                     inference_seconds=inference_s,

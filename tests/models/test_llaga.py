@@ -100,7 +100,8 @@ def test_cached_scoring_equals_one_full_pass_per_label(lm, chat_lm, chat, settin
 
 def test_generation_equals_transformers(lm):
     _, graph, model = llaga(lm, **THESIS)
-    for node, ours in zip(ROOTS, model.generate(model.batch(graph, ROOTS)), strict=True):
+    batch = model.batch(graph, ROOTS)
+    for node, ours in zip(ROOTS, model.generate(batch, *model.asked(batch)), strict=True):
         [ids] = model.language_model.generate(
             inputs_embeds=whole_prompt(model, graph, node)[None], max_new_tokens=4, do_sample=False
         )
@@ -127,6 +128,8 @@ def test_strict_matching_keeps_the_answers_and_counts_an_invalid_one_as_wrong(lm
     answers = pd.read_csv(store.notes_file(run["run_id"]), keep_default_na=False)["answer"][test]
     assert run["test_invalid"] == (~answers.isin(graph.classes)).mean() > 0
     assert run["test_accuracy"] == (answers == np.array(graph.classes)[graph.labels[test]]).mean()
+    alone, _ = train_here(small_study("llaga", lm, settings={"epochs": 1}, out="alone"))
+    assert alone.runs["test_loss"][0] == pytest.approx(results.runs["test_loss"][0])
 
 
 def test_what_cannot_work_is_refused_before_training(lm, encoder):

@@ -146,10 +146,16 @@ class LLaGA(TextMethod):
         return -(scores[:, 0] * weights[counted]).sum() / len(labels)
 
     def forward(self, batch: Batch) -> Tensor:
-        """The question is read once, and each name is read as a continuation of it."""
-        answers, model = batch.graph.tables["prompt"]["answers"], self.language_model
+        return self.likelihoods(batch, *self.asked(batch))
+
+    def asked(self, batch: Batch) -> tuple[Continuation, Tensor]:
+        """The prompts as the LM has read them, and their last states."""
         sequences = self._start(batch)
-        last = sequences.read(*self.question(batch))[:, -1]
+        return sequences, sequences.read(*self.question(batch))[:, -1]
+
+    def likelihoods(self, batch: Batch, sequences: Continuation, last: Tensor) -> Tensor:
+        """Each name is read as a continuation of the prompts, and then forgotten."""
+        answers, model = batch.graph.tables["prompt"]["answers"], self.language_model
         scores = log_likelihoods(model, last, answers[:, 0].expand(len(last), -1))
         for number, answer in enumerate(answers):
             tokens = answer[answer >= 0].expand(len(last), -1)
@@ -166,15 +172,16 @@ class LLaGA(TextMethod):
         """A generated answer counts only if it is a class's name, apart from space around it."""
         if self.config.scoring == "likelihood":
             return super().read_out(batch)
-        answers = [text.strip() for text in self.generate(batch)]
+        asked = self.asked(batch)
+        outputs = {"plain_logits": self.likelihoods(batch, *asked)}
+        answers = [text.strip() for text in self.generate(batch, *asked)]
         named = torch.tensor([[answer == name for name in self.classes] for answer in answers])
-        return {"logits": _CERTAIN * named, "answer": answers, "invalid": ~named.any(1)}
+        return outputs | {"logits": _CERTAIN * named, "answer": answers, "invalid": ~named.any(1)}
 
-    def generate(self, batch: Batch) -> list[str]:
+    def generate(self, batch: Batch, sequences: Continuation, last: Tensor) -> list[str]:
         """Greedily, for as many tokens as the longest name and its end take."""
         prompt, head = batch.graph.tables["prompt"], self.language_model.get_output_embeddings()
-        sequences, written = self._start(batch), prompt["ends"].new_empty(batch.num_outputs, 0)
-        last = sequences.read(*self.question(batch))[:, -1]
+        written = prompt["ends"].new_empty(batch.num_outputs, 0)
         while True:
             token = head(last.to(self.language_model.dtype)).argmax(-1, keepdim=True)
             written = torch.cat([written, token.to(written.device)], 1)

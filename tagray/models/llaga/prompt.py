@@ -60,6 +60,11 @@ class Prompt(Stage):
         from tagray.lm.frozen import load
 
         lm, context = load(self.lm), self.lm.context_tokens
+        if "recurrent" in lm.layer_kinds:
+            raise TagrayError(
+                f"{self.lm.label} has recurrent layers, and llaga needs a model that can go back "
+                "to an earlier token. Name one with attention alone."
+            )
         opening, closing = lm.frame()
         before, between, after = lm.tokenize(self.wording, 2 * context)
         parts = {
