@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from functools import cached_property
+from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
@@ -47,6 +48,12 @@ class FrozenLM:
         kinds = {"DynamicLayer": "full", "DynamicSlidingWindowLayer": "window"}
         layers = transformers.DynamicCache(config=self.config).layers
         return {kinds.get(type(layer).__name__, "recurrent") for layer in layers}
+
+    @property
+    def can_pad_within(self) -> bool:
+        """Whether masked tokens in the middle of a sequence change nothing."""
+        takes_positions = "position_ids" in signature(self.model.base_model.forward).parameters
+        return takes_positions and self.layer_kinds == {"full"}
 
     @cached_property
     def model(self) -> Any:

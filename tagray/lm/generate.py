@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -53,8 +53,7 @@ class Generate:
         )
 
         # The chat template and the start of the request are read once. The padding follows them.
-        can_pad_within = lm.layer_kinds == {"full"}
-        shared = commonprefix([prompt[:-1] for prompt in prompts]) if can_pad_within else []
+        shared = _common_start(prompts) if lm.can_pad_within else []
         common = torch.tensor(shared, dtype=torch.int64, device=lm.model.device)
         opening = Opening(lm.model, common) if shared else None
 
@@ -91,3 +90,9 @@ class Generate:
         ]
         requests = [self.request.format(*texts) for texts in zip(*cut, strict=True)]
         return [before + request + after for request in lm.tokenize(requests, room)]
+
+
+def _common_start(prompts: list[list[int]]) -> list[int]:
+    """It leaves each prompt a token of its own."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]

@@ -44,7 +44,7 @@ def language_model(
     **settings: Any,
 ) -> Applied:
     """A classifier with the config's `lm_` settings, trained and then applied to every node."""
-    shared = {
+    shared: dict[str, Any] = {
         "lr": config.lm_lr,
         "epochs": config.lm_epochs,
         "batch_size": config.lm_batch_size,

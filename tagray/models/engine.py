@@ -92,7 +92,7 @@ class Engine(OnSubgraphs, Method):
 
     def __init__(self, config: Config, sizes: Sizes) -> None:
         super().__init__(config, sizes)
-        self.ladders = nn.ModuleList(
+        self.ladders: Any = nn.ModuleList(
             Ladder(config, name, width, sizes.num_classes) for name, width in sizes.widths.items()
         )
 

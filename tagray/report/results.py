@@ -22,7 +22,7 @@ _RUN_COLUMNS = [
 
 
 def runs_table(records: Iterable[Record]) -> pd.DataFrame:
-    rows = [
+    rows: list[dict[str, Any]] = [
         vars(record)
         | vars(record.spec)
         | record.scores

@@ -52,7 +52,7 @@ class Hops(Stage):
         linked, x = adjacency_matrix(cache[self.adjacency]), node_matrix(cache[self.source])
         share = 1 / linked.sum(axis=1).clip(min=1)[:, None]
         propagated = out.allocate("x", (x.shape[0], self.hops + 1, x.shape[1]), np.float32)
-        propagated[:, 0] = x.toarray() if sparse.issparse(x) else x
+        propagated[:, 0] = x if isinstance(x, np.ndarray) else x.toarray()
         for hop in range(self.hops):
             propagated[:, hop + 1] = linked @ propagated[:, hop] * share
 

@@ -116,6 +116,7 @@ class LLaGA(TextMethod):
         if self.code is None:
             return batch.node("x")
         x, children = batch.graph.nodes["x"], batch.graph.tables["children"]["slots"]
+        assert isinstance(x, Tensor)
         slots = tree_slots(children, batch.nodes, self.config.depth)
         vectors = x[slots.clamp(max=len(x) - 1)] * (slots < len(x))[..., None]
         return torch.cat([vectors, self.code.to(x).expand(len(slots), -1, -1)], -1)
