@@ -1,5 +1,6 @@
 """Small graphs, tiny models, and studies that train in the test's own process."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
+from sklearn.metrics import accuracy_score, f1_score
 
 from tagray import Study
 from tagray.data.graph import TextGraph, undirected
@@ -17,6 +20,7 @@ from tagray.lm.checkpoint import Checkpoint, current_revision
 from tagray.models import find_method
 from tagray.report.results import Results, prune_weights
 from tagray.store.cache import StageCache
+from tagray.store.records import Costs, Record
 from tagray.sweep.plan import plan_study, stages_of
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -129,6 +133,49 @@ def small_study(model, lm, graph=None, settings=None, **fields):
     return Study(**defaults | text | fields)
 
 
+def invented(study, accuracy):
+    """Store records for a study without training it.
+
+    accuracy(run) is the share of nodes that the run gets right, "failed", or None for missing.
+    """
+    plan = plan_study(study)
+    plan.store.add_study(plan.manifest, plan.graphs)
+    for trial in plan.trials:
+        for run in trial.runs:
+            if (share := accuracy(run)) == "failed":
+                plan.store.add_failures([run], "Diverged <b>")
+            elif share is not None:
+                _invent(plan.store, trial.graph, run, share)
+    return Results.of(plan.store, plan.manifest)
+
+
+def _invent(store, graph, run, share):
+    split, size = draw_split(graph, run.split, run.seed).at(run.ratio), len(graph.classes)
+    predicted, scores = graph.labels.copy(), {}
+    outputs = {part: getattr(split, part) for part in ("train", "val", "test")}
+    for part in ("val", "test"):
+        nodes = outputs[part]
+        wrong = nodes[round(share * len(nodes)) :]
+        predicted[wrong] = (predicted[wrong] + 1) % size
+        pair = graph.labels[nodes], predicted[nodes]
+        scores |= {f"{part}_accuracy": accuracy_score(*pair), f"{part}_loss": 1 - share}
+        scores[f"{part}_macro_f1"] = f1_score(*pair, average="macro")
+    outputs["probabilities"] = np.eye(size, dtype=np.float32)[predicted]
+    for name in ("train_loss", "val_accuracy", "val_macro_f1"):
+        outputs[f"curve.{name}"] = np.linspace(0.1, share, 5)
+    times = {"seconds": 3, "inference_seconds": 0.9, "lm_seconds": 120, "stack_size": 5}
+    costs = Costs(**times, device="H100", host="n1", peak_memory_mb=2048, trainable_parameters=1234)
+    record = Record(spec=run, status="done", scores=scores, epochs=5, best_epoch=4, costs=costs)
+    store.add_run(record, outputs, {}, {})
+
+
+def needs(found, what):
+    """Skip a test for want of a program, except in CI, which installs them all."""
+    if not found:
+        assert not os.environ.get("CI"), f"CI needs {what}"
+        pytest.skip(f"needs {what}")
+
+
 def cache():
     return StageCache(cache_root())
 
@@ -184,4 +231,5 @@ def mlflow_runs():
         [experiment.experiment_id for experiment in client.search_experiments()]
     )
     children = [run for run in runs if "tagray.run_id" in run.data.tags]
-    return children, [run for run in runs if run not in children]
+    parents = {run.data.tags["mlflow.parentRunId"] for run in children}
+    return children, [run for run in runs if run.info.run_id in parents]

@@ -1,12 +1,12 @@
 """The `tagray` command. Each command imports what it needs, so that `--help` is quick."""
 
-from tagray.cli import data, predict, results, run, status
+from tagray.cli import data, predict, report, results, run, status
 from tagray.cli.shell import call, new_app
 
 app = new_app("Hyper-parameter studies of node classifiers on text-attributed graphs.")
 for command in (
     run.run,
-    results.report,
+    report.report,
     results.runs,
     predict.predict,
     results.splits,

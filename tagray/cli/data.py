@@ -10,14 +10,14 @@ def models(
 ) -> None:
     """List the methods, or one method's parameters."""
     from tagray.models import REGISTRY, find_method
-    from tagray.report.terminal import print_table
+    from tagray.report.terminal import print_rows
 
     if name is None:
         rows = [(key, entry.family, entry.summary) for key, entry in REGISTRY.items()]
-        print_table(["method", "family", "summary"], rows)
+        print_rows(["method", "family", "summary"], rows)
         return
     method = find_method(name)
-    print_table(
+    print_rows(
         ["parameter", "default", "--tune"],
         [
             (key, field.default, ", ".join(map(str, method.grid.get(key, ()))))
@@ -38,7 +38,7 @@ def datasets(
     from tagray.data.load import load_graph
     from tagray.data.statistics import graph_statistics, token_statistics
     from tagray.lm.checkpoint import DEFAULT_LM, Checkpoint, current_revision, locate
-    from tagray.report.terminal import print_table
+    from tagray.report.terminal import print_rows
 
     graph = load_graph(dataset)
     rows = list(graph_statistics(graph))
@@ -47,13 +47,13 @@ def datasets(
         checkpoint = Checkpoint(name, current_revision(name), "fp32")
         rows += token_statistics(graph, checkpoint, max_tokens or graph.max_tokens)
     finally:  # The rest is worth seeing even if the tokenizer cannot be had.
-        print_table([graph.name, ""], rows)
+        print_rows([graph.name, ""], rows)
 
 
 def _list_datasets() -> None:
     from tagray.data.benchmarks import BENCHMARKS
     from tagray.data.download import benchmark_folder
-    from tagray.report.terminal import print_table
+    from tagray.report.terminal import print_rows
 
     rows = [("scipy", "about 370", "random", "built in")]
     for name, benchmark in BENCHMARKS.items():
@@ -61,4 +61,4 @@ def _list_datasets() -> None:
         held = all((folder / source.file_name).exists() for source in benchmark.sources)
         files = str(folder) if held else "downloaded on first use"
         rows.append((name, f"{benchmark.num_nodes:,}", benchmark.default_split, files))
-    print_table(["dataset", "nodes", "default split", "files"], rows)
+    print_rows(["dataset", "nodes", "default split", "files"], rows)

@@ -1,33 +1,10 @@
 """Commands that read the run store."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from tagray.cli.shell import DEFAULT_STORE, OutputFile, StoreFolder, StudyName, write_or_print
-
-
-def report(
-    folder: StoreFolder = DEFAULT_STORE,
-    study: StudyName = None,
-    format: Literal["table", "csv"] = "table",
-) -> None:
-    """Print a study's table."""
-    from tagray.console import console
-    from tagray.report.results import Results
-    from tagray.report.terminal import print_results
-    from tagray.store.runs import RunStore, study_id
-
-    store = RunStore.existing(folder)
-    manifest, *earlier = store.studies(study)
-    results = Results.of(store, manifest)
-    if format == "csv":
-        write_or_print(results.table)
-        return
-    print_results(results)
-    if earlier:
-        listed = ", ".join(f"{study_id(other)} ({other.name})" for other in earlier[:10])
-        console.print(f"\nEarlier studies, for --study: {listed}")
 
 
 def runs(folder: StoreFolder = DEFAULT_STORE) -> None:
@@ -66,7 +43,7 @@ def sync(
     links = {}
     for manifest in reversed(store.studies(study)):
         mirror = Mirror(store, manifest)
-        if not mirror.try_sync(manifest.run_ids, Results.of(store, manifest).winners["run_id"]):
+        if not mirror.try_finish(Results.of(store, manifest)):
             raise typer.Exit(1)
         links[manifest.name] = mirror.url
     for name, link in links.items():

@@ -127,13 +127,16 @@ def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
 
 
 def _run_and_report(study: "Study") -> None:
-    from tagray.report.terminal import output, print_results
+    from tagray.cli.report import show
+    from tagray.report.analysis import Analysis
+    from tagray.report.terminal import output
 
     results = study.run()
-    print_results(results)
+    show(Analysis(results, results.manifest.metric))
+    output().print(f"\nReport: {results.report}", soft_wrap=True)
     if results.mlflow_url:
         from tagray.sweep.mirror import how_to_open
 
-        output().print(f"\n{how_to_open(results.mlflow_url)}", soft_wrap=True)
+        output().print(how_to_open(results.mlflow_url), soft_wrap=True)
     if not results.complete:
         raise typer.Exit(1)

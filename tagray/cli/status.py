@@ -32,7 +32,7 @@ def status(
 
 
 def _show(cluster: "ClusterState") -> None:
-    from tagray.report.terminal import print_table
+    from tagray.report.terminal import print_rows
     from tagray.slurm.schedulers import scheduler_of
     from tagray.slurm.sweeps import active_sweeps
     from tagray.store.runs import RunStore
@@ -44,7 +44,7 @@ def _show(cluster: "ClusterState") -> None:
     if not jobs:
         typer.echo("It has no jobs. `ray up` starts it again, and `ray down` forgets it.")
         return
-    print_table(
+    print_rows(
         ["job", "type", "state", "node or reason", "time left"],
         [
             (

@@ -26,8 +26,8 @@ _SUGGESTIONS = (
     "intfloat/e5-large-v2",
     "google-bert/bert-base-uncased",
 )
-# Weights are read from safetensors alone, because the other formats are pickles.
-_WEIGHTS = "model*.safetensors"
+# In order of preference. torch reads the second with weights_only, which unpickles only tensors.
+_WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _IF_MOVED = "If it has moved, start the study again with its new place, which trains nothing."
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model")
@@ -90,29 +90,30 @@ class Checkpoint:
         if Path(self.name).is_absolute():
             if _folder_revision(self.folder) != self.revision:
                 raise TagrayError(f"The model in {self.name} has changed since it was pinned.")
-        elif _lacking(self.folder, weights):
-            refuse_download_in_job(f"The model {self.name}")
-            patterns = [*_SMALL_FILES, _WEIGHTS] if weights else list(_SMALL_FILES)
-            try:
-                hub.snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    allow_patterns=patterns,
-                    ignore_patterns="*/*",
-                )
-            except hub_errors.GatedRepoError:
-                raise _gated(self.name) from None
-            except OSError as error:
-                raise TagrayError(f"Could not download {self.name}: {error}") from None
+        else:
+            for pattern in _WEIGHTS.values():
+                if _lacking(self.folder, weights):
+                    self._download([*_SMALL_FILES, *[pattern] * weights])
         if lacking := _lacking(self.folder, weights):
             raise TagrayError(
                 f"{self.name} lacks {lacking}. Write the model and its tokenizer to a folder with "
                 "transformers' save_pretrained, and name that folder."
             )
 
+    def _download(self, patterns: list[str]) -> None:
+        refuse_download_in_job(f"The model {self.name}")
+        try:
+            hub.snapshot_download(
+                self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        except hub_errors.GatedRepoError:
+            raise _gated(self.name) from None
+        except OSError as error:
+            raise TagrayError(f"Could not download {self.name}: {error}") from None
+
     def weight_bytes(self) -> int:
         """About how much memory the loaded weights take, given 16-bit files."""
-        stored = sum(path.stat().st_size for path in self.folder.glob(_WEIGHTS))
+        stored = sum(path.stat().st_size for path in _weight_files(self.folder))
         return int(stored * {"fp32": 2, "int8": 0.6, "nf4": 0.35}.get(self.precision, 1))
 
 
@@ -158,17 +159,24 @@ def _gated(name: str) -> TagrayError:
 def _lacking(folder: Path, weights: bool) -> str | None:
     if not any((folder / name).exists() for name in _VOCABULARIES):
         return "a tokenizer"
-    index = folder / "model.safetensors.index.json"
-    parts = json.loads(index.read_text())["weight_map"].values() if index.exists() else ()
-    if weights and not all((folder / name).exists() for name in {*parts} or ["model.safetensors"]):
-        return "weights in safetensors format"
-    return None
+    return "weights" if weights and not _weight_files(folder) else None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those of the first format that is whole."""
+    for name in _WEIGHTS:
+        index = folder / f"{name}.index.json"
+        parts = json.loads(index.read_text())["weight_map"].values() if index.exists() else [name]
+        if all((folder / part).exists() for part in parts):
+            return [folder / part for part in set(parts)]
+    return []
 
 
 def _folder_revision(folder: Path) -> str:
     if not (folder / "config.json").exists():
         raise TagrayError(f"{folder} holds no model: it has no config.json. {_IF_MOVED}")
-    files = sorted({path for pattern in (*_SMALL_FILES, _WEIGHTS) for path in folder.glob(pattern)})
+    small = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
+    files = sorted({*small, *_weight_files(folder)})
     # Hashing a 7B model takes a while, so the result is kept until a file is touched.
     memo = cache_root() / "revisions" / digest(stamps(files))
     if not memo.exists():

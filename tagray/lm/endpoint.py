@@ -90,7 +90,14 @@ class Ask:
                 ) from None
             if getattr(reply, "choices", None) is None:
                 raise TagrayError(f"{url} gave no chat completion. Its address should end in /v1.")
-            return " ".join(" ".join(c.message.content or "" for c in reply.choices[:1]).split())
+            text = " ".join(" ".join(c.message.content or "" for c in reply.choices[:1]).split())
+            if not text and any(choice.finish_reason == "length" for choice in reply.choices):
+                raise TagrayError(
+                    f"{self.endpoint.label} spent all of its {self.new_tokens} tokens before it "
+                    "answered, as models that reason do. Raise relation_tokens or "
+                    "explanation_tokens, or name another model."
+                )
+            return text
 
         with openai.OpenAI(
             base_url=url, api_key=key or "none", max_retries=_RETRIES, timeout=timeout_s

@@ -18,6 +18,7 @@ from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
 
 _MAX_CHARS_PER_TOKEN = 32
+_SMALL_BYTES = 1 << 24
 _PLACEHOLDER = "\ue000"
 
 
@@ -72,7 +73,7 @@ class FrozenLM:
                 dtype=dtype,
                 device_map="auto" if device.type == "cuda" else "cpu",
                 quantization_config=_quantization(precision, dtype),
-                use_safetensors=True,
+                weights_only=True,
                 trust_remote_code=False,
             )
         if device.type == "cuda" and {"cpu", "disk"} & {
@@ -152,14 +153,14 @@ _loaded: dict[Checkpoint, FrozenLM] = {}
 def load(checkpoint: Checkpoint) -> FrozenLM:
     """This process's model. Asking for another frees it first, since two may not fit."""
     if checkpoint not in _loaded:
-        _free()
+        _make_room(checkpoint)
         _loaded[checkpoint] = FrozenLM(checkpoint)
     return _loaded[checkpoint]
 
 
 def own_copy(checkpoint: Checkpoint) -> Any:
     """The model without its head, frozen, for a caller that will change it."""
-    _free()
+    _make_room(checkpoint)
     return FrozenLM(checkpoint).model.base_model
 
 
@@ -177,6 +178,7 @@ def recomputing(model: Any) -> Iterator[None]:
         model.eval().gradient_checkpointing_disable()
 
 
-def _free() -> None:
+def _make_room(checkpoint: Checkpoint) -> None:
     _loaded.clear()
-    gc.collect()
+    if checkpoint.weight_bytes() > _SMALL_BYTES:
+        gc.collect()  # A model refers to itself, and stays in memory until this.

@@ -44,6 +44,12 @@ REGISTRY = {
         "sheaformer.model:SheaFormer", "LM + GNN", "A sheaf over LLM-written relations"
     ),
 }
+FAMILIES = [*dict.fromkeys(entry.family for entry in REGISTRY.values()), "other"]
+"""In the order of a table's groups."""
+
+
+def family_of(name: str) -> str:
+    return REGISTRY[name].family if name in REGISTRY else "other"
 
 
 def find_method(name: str) -> type["Method"]:

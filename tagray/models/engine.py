@@ -1,6 +1,6 @@
 """ENGINE (Zhu et al., 2024), as in the thesis's section 2.2.1."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,7 @@ class Engine(OnSubgraphs, Method):
         weight_decay: NonNegativeFloat = 5e-4
         batch_size: PositiveInt = 256
         stop_on: StopOn = "accuracy"
+        label_smoothing: Probability = 0.2
         lm_layers: (
             Annotated[str, Field(pattern=r"^\d+(\+\d+)*$", coerce_numbers_to_str=True)] | None
         ) = None
@@ -54,7 +55,7 @@ class Engine(OnSubgraphs, Method):
         """Of each ladder's GNN."""
         gnn: Literal["sage", "gcn", "gat"] = "sage"
         dropout: Probability = 0.5
-        input_dropout: Probability = 0.0
+        input_dropout: Probability = 0.5
         temperature: PositiveFloat = 0.1
         mix: Literal["before", "after"] = "before"
         """Where the last ladder joins in: before the GNN as in the authors' code, or as eq. 2.8."""

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from safetensors.numpy import load_file
 from scipy.special import softmax
 
 from tagray.console import console
@@ -11,7 +10,7 @@ from tagray.data.graph import UNLABELLED, TextGraph
 from tagray.data.splits import Supervision, draw_split
 from tagray.devices import default_device
 from tagray.errors import TagrayError
-from tagray.files import cache_root, write_arrays
+from tagray.files import cache_root
 from tagray.models import find_method
 from tagray.stages.context import Context
 from tagray.store.cache import StageCache
@@ -47,11 +46,16 @@ def refitted_probabilities(record: Record, graph: TextGraph, train_size: int) ->
         raise TagrayError(f"{graph.name} has no labels to refit on. Leave out --refit.")
     trainer = _trainer(spec, graph, labelled, _NO_NODES)
     schedule = trainer.schedule(spec, labelled)
-    steps = (record.best_epoch or 1) * replace(schedule, nodes=np.empty(train_size)).steps
+    scale = replace(schedule, nodes=np.empty(train_size)).steps / schedule.steps
+    # The learning rate's schedule shrinks alike.
+    epochs = {"epochs": max(1, round(scale * trainer.trial.config.epochs))}
+    trainer.trial = replace(trainer.trial, config=trainer.trial.config.model_copy(update=epochs))
     executor = trainer.executor([schedule])
-    for epoch in range(max(1, round(steps / schedule.steps))):
+    for epoch in range(max(1, round(scale * (record.best_epoch or 1)))):
         executor.train_epoch(epoch)
-    logits = trainer.read_out(spec, executor.model.learned())[0]["logits"]
+    weights = {name: value.cpu() for name, value in executor.model.learned().items()}
+    del executor  # Two language models may not fit.
+    logits = trainer.read_out(spec, weights)[0]["logits"]
     if not np.isfinite(logits).all():
         raise TagrayError(f"Refitting {spec.model} diverged. Leave out --refit, or lower its lr.")
     return softmax(logits, axis=1)
@@ -79,16 +83,15 @@ def _trainer(
 
 
 def _saved_arrays(store: RunStore, spec: RunSpec, trained_on: TextGraph) -> Arrays:
-    path = store.weights_file(spec.run_id)
-    if not path.exists():
+    if not store.weight_files(spec.run_id):
         console.print(
             f"Run {spec.run_id} lost in its first study, so its weights are trained again."
         )
         split = draw_split(trained_on, spec.split, spec.seed).at(spec.ratio)
         trainer = _trainer(spec, trained_on, split.train, split.val)
         [outcome] = trainer.fit([spec])
-        write_arrays(path, trainer.saved(outcome.best))
-    return load_file(path)
+        store.add_weights(spec.run_id, trainer.saved(outcome.best), trainer.fitted)
+    return store.weights(spec.run_id)
 
 
 def _check_like(graph: TextGraph, trained_on: TextGraph, spec: RunSpec) -> None:

@@ -10,7 +10,7 @@ from tagray.data.benchmarks import BENCHMARKS
 from tagray.data.graph import TextGraph
 from tagray.data.load import load_graph
 from tagray.errors import TagrayError, unknown
-from tagray.report.results import Results
+from tagray.report.results import Results, in_order
 from tagray.store.records import GridPoint, Manifest, Record
 from tagray.store.runs import RunStore
 
@@ -37,7 +37,7 @@ def find_winners(
         )
 
     results = Results.of(store, manifest)
-    ratio = max(results.runs["ratio"], key=lambda ratio: 2 if ratio == "all" else ratio)
+    ratio = in_order(results.runs["ratio"])[-1]
     winners: pd.DataFrame = results.ranked[results.ranked["ratio"] == ratio].drop_duplicates("seed")
     if winners.empty:
         raise TagrayError(

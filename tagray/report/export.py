@@ -1,6 +1,7 @@
 """Tables as files, in which users' text stays text."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,17 @@ def _inert(value: Any) -> Any:
 def write_table(table: pd.DataFrame, path: Path) -> None:
     """CSV, Parquet or JSON Lines, by the file's ending."""
     check_writable(path)
+    _write(lambda scratch: _WRITERS[path.suffix.lower()](table, scratch), path)
+
+
+def write_bytes(content: bytes, path: Path) -> None:
+    _write(lambda scratch: scratch.write_bytes(content), path)
+
+
+def _write(writer: Callable[[Path], object], path: Path) -> None:
     try:
         with atomic(path) as scratch:
-            _WRITERS[path.suffix.lower()](table, scratch)
+            writer(scratch)
     except OSError as error:
         raise TagrayError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from tagray.store.records import Manifest, Record
+from tagray.store.records import Manifest, Metric, Record
 from tagray.store.runs import RunStore
 
 ROW = ["dataset", "model", "text_model", "variant"]
@@ -16,8 +17,8 @@ CELL = [*ROW, "ratio"]
 _RUN_COLUMNS = [
     *("run_id", "dataset", "model", "text_model", "split", "seed", "ratio", "params", "status"),
     *("val_accuracy", "test_accuracy", "val_macro_f1", "test_macro_f1", "val_loss", "test_loss"),
-    *("epochs", "best_epoch", "seconds", "inference_seconds", "stack_size", "device", "host"),
-    *("peak_memory_mb", "trainable_parameters", "error"),
+    *("epochs", "best_epoch", "seconds", "inference_seconds", "lm_seconds", "stack_size"),
+    *("device", "host", "peak_memory_mb", "trainable_parameters", "error"),
 ]
 
 
@@ -42,9 +43,12 @@ def settings_text(settings: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Results:
+    store: RunStore
     manifest: Manifest
     runs: pd.DataFrame
     """A row per planned run. Its status is done, failed or missing."""
+    report: Path | None = None
+    """The HTML report that the sweep wrote."""
     mlflow_url: str | None = None
 
     @classmethod
@@ -58,10 +62,11 @@ class Results:
             ],
             columns=["run_id", "seed", "ratio", *ROW[:3], "split", "variant", "tuned"],
         )
+        planned["ratio"] = planned["ratio"].astype(object)
         stored = runs_table(store.records(manifest.run_ids).values())
         stored = stored.drop(columns=planned.columns[1:], errors="ignore").astype({"run_id": "str"})
         runs = planned.merge(stored, on="run_id", how="left")
-        return cls(manifest, runs.assign(status=runs["status"].fillna("missing")))
+        return cls(store, manifest, runs.assign(status=runs["status"].fillna("missing")))
 
     @property
     def metric(self) -> str:
@@ -91,8 +96,11 @@ class Results:
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row per cell: the winners' test score in percent, and the candidates that it lacks."""
+        return self.table_of(self.manifest.metric)
+
+    def table_of(self, metric: Metric) -> pd.DataFrame:
         runs = self.runs.assign(
-            score=100 * self.winners[f"test_{self.metric}"].astype(float),
+            score=100 * self.winners[f"test_{metric.replace('-', '_')}"].astype(float),
             failed=self.runs["status"] == "failed",
             missing=self.runs["status"] == "missing",
         )
@@ -104,7 +112,7 @@ class Results:
             failed=("failed", "sum"),
             missing=("missing", "sum"),
         )
-        return cells.reset_index().assign(metric=self.manifest.metric)
+        return cells.reset_index().assign(metric=metric)
 
     def __repr__(self) -> str:
         return self.table.to_string(index=False)
@@ -112,10 +120,14 @@ class Results:
 
 def prune_weights(store: RunStore, manifest: Manifest) -> None:
     """Delete the weights of this study's runs that win in no study of the store."""
-    losers = set(manifest.run_ids)
+    # Listed first: a run that ends meanwhile is then no loser, and an ended one stays one.
+    losers = {run_id for run_id, r in store.records(manifest.run_ids).items() if r.status == "done"}
     for other in store.manifests():
         if not losers.isdisjoint(other.run_ids):
             losers -= set(Results.of(store, other).winners["run_id"])
-    for run_id in losers:
-        if store.is_done(run_id):
-            store.weights_file(run_id).unlink(missing_ok=True)
+    store.delete_weights(losers)
+
+
+def in_order(ratios: Iterable[Any]) -> list[Any]:
+    """Each once, the largest last."""
+    return sorted(set(ratios), key=lambda ratio: 2 if ratio == "all" else ratio)

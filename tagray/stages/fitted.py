@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tagray.hashing import digest
 from tagray.store.cache import Stage, StageCache, StageFolder, in_build_order
+from tagray.store.runs import FittedArrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +31,11 @@ class Restored(Stage):
             out[name] = array
 
 
-def fitted_arrays(stages: Iterable[Stage], cache: StageCache) -> dict[str, np.ndarray]:
-    """What the nearest fitted stages behind `stages` hold, as `fitted.ROLE.NAME`."""
+def fitted_arrays(stages: Iterable[Stage], cache: StageCache) -> FittedArrays:
+    """What the nearest fitted stages behind `stages` hold."""
     return {
-        f"fitted.{stage.role}.{name}": array
+        # By content, since a stage that is trained again on a GPU comes out a little different.
+        stage.role: (digest(arrays := cache[stage].arrays()), arrays)
         for stage in in_build_order(stages, stop_at=lambda stage: isinstance(stage, Fitted))
         if isinstance(stage, Fitted)
-        for name, array in cache[stage].arrays().items()
     }

@@ -40,6 +40,10 @@ class ModelStage(Stage):
         # Large enough to fill the device's batches, and small enough that a crash loses little.
         return cache.shards.missing(self.task, self.items(cache), 512 if on_gpu else 64)
 
+    def shard_seconds(self, cache: StageCache) -> float:
+        keys, items = self.task.outputs().values(), self.items(cache)
+        return float(np.max([cache.shards.seconds(key, items) for key in keys]))
+
     def write(self, out: StageFolder, cache: StageCache) -> None:
         items = self.items(cache)
         for name, key in self.task.outputs().items():

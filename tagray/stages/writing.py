@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tagray.console import console
 from tagray.data.graph import TextGraph
 from tagray.lm.endpoint import Ask
 from tagray.lm.generate import Generate
@@ -35,12 +36,17 @@ class Writing(ModelStage):
     def write(self, out: StageFolder, cache: StageCache) -> None:
         items = self.items(cache)
         if isinstance(self.task, Ask):
-            out.write_texts(self.answers(cache).to(items, self.title))
-            return
-        texts = np.empty(len(items), dtype=object)
-        for positions, rows in cache.shards.read(self.task.outputs()["text"], items):
-            texts[positions] = rows.tolist()
-        out.write_texts(texts.tolist())
+            texts = self.answers(cache).to(items, self.title)
+        else:
+            gathered = np.empty(len(items), dtype=object)
+            for positions, rows in cache.shards.read(self.task.outputs()["text"], items):
+                gathered[positions] = rows.tolist()
+            texts = gathered.tolist()
+        if empty := texts.count(""):
+            console.print(
+                f"{self.title}: {empty:,} of {len(texts):,} were empty or refused.", style="yellow"
+            )
+        out.write_texts(texts)
 
     def subjects(self, cache: StageCache) -> tuple[TextGraph, pd.DataFrame]:
         """The graph, and the ids of what each text is about."""

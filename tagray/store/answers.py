@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tagray.console import progress_bar
+from tagray.console import console, count, progress_bar
 from tagray.errors import TagrayError
 from tagray.hashing import digest
-from tagray.lm.endpoint import Ask
+from tagray.lm.endpoint import CHARS_PER_TOKEN, Ask
 from tagray.store.shards import Item
 
 
@@ -27,12 +27,22 @@ class Answers:
         held = self._read()
         return [item for item in dict.fromkeys(items) if digest(item) not in held]
 
+    def estimate(self, items: Sequence[Item]) -> str:
+        read = sum(len(self.task.prompt(item)) for item in items) // CHARS_PER_TOKEN
+        return (
+            f"{count(len(items), 'request')}, about {read:,} tokens in and at most "
+            f"{len(items) * self.task.new_tokens:,} out"
+        )
+
     def to(self, items: Sequence[Item], title: str) -> list[str]:
         """The answer to each item. It asks for those that are not held."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # A second sweep waits, and then finds the answers.
         with FileLock(self.path.with_suffix(".lock")):
             if missing := self.missing(items):
+                console.print(
+                    f"Asking {self.task.endpoint.url} for {title}: {self.estimate(missing)}"
+                )
                 self._ask(missing, title)
         held = self._read()
         return [held[digest(item)] for item in items]

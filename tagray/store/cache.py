@@ -1,6 +1,7 @@
 """Stages, the work that runs share, and the cache that holds each under the hash of its inputs."""
 
 import json
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -85,6 +86,9 @@ class Stage(ABC):
         """Work that can be spread over workers, and must be done before `write`."""
         return []
 
+    def shard_seconds(self, cache: "StageCache") -> float:
+        return 0
+
     @abstractmethod
     def write(self, out: StageFolder, cache: "StageCache") -> None:
         """Compute the result from the dependencies, which `cache[stage]` opens."""
@@ -132,7 +136,18 @@ class StageCache:
     def write(self, stage: Stage) -> None:
         with atomic(self[stage].path) as scratch:
             scratch.mkdir()
+            started = time.perf_counter()
             stage.write(StageFolder(scratch), self)
+            seconds = time.perf_counter() - started + stage.shard_seconds(self)
+            (scratch / "seconds.txt").write_text(str(seconds))
+
+    def model_seconds(self, stages: Iterable[Stage]) -> float | None:
+        """What it took to build those of the stages, and of all behind them, that run a model."""
+        own = [stage for stage in in_build_order(stages) if stage.trains or stage.sharded]
+        try:
+            return sum(float((self[stage].path / "seconds.txt").read_text()) for stage in own)
+        except FileNotFoundError:
+            return None
 
     def build(self, stages: Iterable[Stage], on_gpu: bool = False) -> None:
         """Build what is missing in this process. A sweep spreads the same steps over Ray."""

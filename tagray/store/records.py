@@ -67,6 +67,8 @@ class Costs(Stored):
     """Training and evaluation, without the stages. A stack's time is divided among its runs."""
     inference_seconds: float
     """The part of that which the trained model took to predict every node."""
+    lm_seconds: float | None = None
+    """What the stages that ran a model took when they were built, for this run or another."""
     stack_size: int
     device: str
     host: str

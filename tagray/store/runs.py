@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from tagray.data.graph import TextGraph
@@ -20,6 +22,8 @@ from tagray.store.records import Manifest, Record, RunSpec
 FORMAT = 1
 Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
+FittedArrays = Mapping[str, tuple[str, Arrays]]
+"""By role, the hash of a fitted stage's arrays, and the arrays."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,59 @@ class RunStore:
             raise unknown("study", study or "", {manifest.name for manifest in manifests})
         return found
 
-    def add_run(self, record: Record, outputs: Arrays, weights: Arrays) -> None:
+    def add_run(
+        self, record: Record, outputs: Arrays, weights: Arrays, fitted: FittedArrays
+    ) -> None:
         """The record goes last, so a run is either whole or absent."""
         run_id = record.spec.run_id
         write_arrays(self._outputs(run_id), outputs)
-        write_arrays(self.weights_file(run_id), weights)
+        self.add_weights(run_id, weights, fitted)
         _write(self.record_file(run_id), record.model_dump_json().encode())
+
+    def add_weights(self, run_id: str, weights: Arrays, fitted: FittedArrays) -> None:
+        """A fitted stage may be a whole language model, so the runs that share it share a file."""
+        keys = {
+            f"fitted.{r}": np.frombuffer(key.encode(), np.uint8) for r, (key, _) in fitted.items()
+        }
+        write_arrays(self.weights_file(run_id), weights | keys)
+        for key, arrays in fitted.values():
+            if not self._fitted_file(key).exists():
+                write_arrays(self._fitted_file(key), arrays)
+
+    def weights(self, run_id: str) -> Arrays:
+        """All that labelling a new graph needs, as `model.NAME` and `fitted.ROLE.NAME`."""
+        return load_file(self.weights_file(run_id)) | {
+            f"fitted.{role}.{name}": array
+            for role, path in self._fitted_files(run_id).items()
+            for name, array in load_file(path).items()
+        }
+
+    def weight_files(self, run_id: str) -> list[Path]:
+        """The run's own and those that it shares, or none if any is gone."""
+        paths = [self.weights_file(run_id), *self._fitted_files(run_id).values()]
+        return paths if all(path.exists() for path in paths) else []
+
+    def delete_weights(self, run_ids: Iterable[str]) -> None:
+        """Also the fitted stages that no other run uses."""
+        unused = set((self.root / "fitted").glob("*.safetensors"))
+        for run_id in run_ids:
+            self.weights_file(run_id).unlink(missing_ok=True)
+        for path in (self.root / "weights").glob("*.safetensors"):
+            unused -= {*self._fitted_files(path.stem).values()}
+        for path in unused:
+            path.unlink(missing_ok=True)
+
+    def _fitted_files(self, run_id: str) -> dict[str, Path]:
+        with suppress(FileNotFoundError), safe_open(self.weights_file(run_id), "np") as file:
+            names = under("fitted.", {name: name for name in file.keys()})  # noqa: SIM118
+            return {
+                r: self._fitted_file(file.get_tensor(n).tobytes().decode())
+                for r, n in names.items()
+            }
+        return {}
+
+    def _fitted_file(self, key: str) -> Path:
+        return self.root / "fitted" / f"{Path(key).name}.safetensors"
 
     def add_failures(self, runs: Iterable[RunSpec], cause: BaseException | str) -> None:
         if not isinstance(cause, str | TagrayError):
@@ -102,17 +153,18 @@ class RunStore:
 
     def record(self, run_id: str) -> Record | None:
         """None if the run is absent or its record is damaged. Either way it is trained again."""
-        refresh(self.root / "runs")
-        try:
-            return Record.model_validate_json(self.record_file(run_id).read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return None
+        return self.records([run_id]).get(run_id)
 
     def records(self, run_ids: Iterable[str] | None = None) -> dict[str, Record]:
         """Those of `run_ids` that are stored, or else all."""
         if run_ids is None:
             run_ids = sorted(path.stem for path in (self.root / "runs").glob("*.json"))
-        return {run_id: record for run_id in run_ids if (record := self.record(run_id))}
+        refresh(self.root / "runs")
+        records = {}
+        for run_id in run_ids:
+            with suppress(FileNotFoundError, ValidationError):
+                records[run_id] = Record.model_validate_json(self.record_file(run_id).read_bytes())
+        return records
 
     def is_done(self, run_id: str) -> bool:
         record = self.record(run_id)

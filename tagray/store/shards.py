@@ -1,5 +1,6 @@
 """Language-model results, kept per text or pair of texts so that none is computed twice."""
 
+import time
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,10 +42,12 @@ class Shard:
 
     def __call__(self) -> None:
         hashes = _hashes(self.items)
+        started = time.perf_counter()
         results = self.task(self.items)
+        seconds = (time.perf_counter() - started) / len(self)
         for name, key in self.task.outputs().items():
             with atomic(self.store.root / key / f"{digest(hashes)}.npz") as scratch:
-                np.savez(scratch, items=hashes, rows=np.asarray(results[name]))
+                np.savez(scratch, items=hashes, rows=np.asarray(results[name]), seconds=seconds)
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,23 @@ class ShardStore:
         if waiting.any():
             raise OSError(f"Shards in {self.root / key} were lost or damaged. Start again.")
 
+    def seconds(self, key: str, items: Sequence[Item]) -> float:
+        """What these items took to compute, each at the mean rate of its shard."""
+        waiting, total = set(_hashes(items).tolist()), 0.0
+        for path in self._paths(key):
+            with np.load(path) as shard:
+                found = waiting.intersection(shard["items"].tolist())
+                total += len(found) and len(found) * float(shard.get("seconds", np.nan))
+            waiting -= found
+        return total
+
+    def _paths(self, key: str) -> list[Path]:
+        """Oldest first, so that an item which was computed again keeps its first result."""
+        return sorted((self.root / key).glob("*.npz"), key=lambda p: (p.stat().st_mtime_ns, p))
+
     def _shards(self, key: str, rows_of: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """Each shard's items, and its rows if it holds any of the sorted hashes `rows_of`."""
-        # Oldest first, so that an item which was computed again keeps its first result.
-        paths = sorted((self.root / key).glob("*.npz"), key=lambda p: (p.stat().st_mtime_ns, p))
-        for path in paths:
+        for path in self._paths(key):
             try:
                 with np.load(path) as shard:
                     stored = shard["items"]

@@ -1,5 +1,6 @@
 """A study from start to end: plan, stages, trials, mirror."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,14 +15,12 @@ from tagray.sweep.study import Study
 from tagray.sweep.writing import ask_endpoints, export_texts, show_estimates
 from tagray.training.trial import Trial
 
+_PRUNE_EVERY_S = 300
+"""A grid of fine-tuned models would otherwise fill the disk before it ends."""
+
 
 def run_study(study: Study) -> Results:
-    from tagray.sweep.mirror import Mirror
-
-    plan = carry_out(study, prepare=False)
-    results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
-    mirrored = mirror.try_sync(plan.manifest.run_ids, results.winners["run_id"])
-    return replace(results, mlflow_url=mirror.url if mirrored else None)
+    return _concluded(carry_out(study, prepare=False))
 
 
 def show(study: Study) -> Plan:
@@ -61,13 +60,22 @@ def carry_out(study: Study, prepare: bool) -> Plan:
 
 
 def work_here(study: Study, prepare: bool) -> None:
-    """A head's part. It also ends the mirroring, since the user may have logged out."""
-    from tagray.sweep.mirror import Mirror
-
+    """A head's part. It also writes the report and the mirror, since the user may have gone."""
     plan = plan_study(study)
     _work(plan, prepare)
-    winners = Results.of(plan.store, plan.manifest).winners["run_id"]
-    Mirror(plan.store, plan.manifest).try_sync(plan.manifest.run_ids, winners)
+    if not prepare:
+        _concluded(plan)
+
+
+def _concluded(plan: Plan) -> Results:
+    from tagray.report.page import write_page
+    from tagray.sweep.mirror import Mirror
+
+    results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
+    report = write_page(results)
+    return replace(
+        results, report=report, mlflow_url=mirror.url if mirror.try_finish(results) else None
+    )
 
 
 def _work(plan: Plan, prepare: bool) -> None:
@@ -86,7 +94,7 @@ def _work(plan: Plan, prepare: bool) -> None:
             for cause in failures.values():
                 raise cause
             return
-        ready = []
+        ready, pruned_at = [], time.monotonic()
         for trial in trials:
             needed = in_build_order(trial.inputs.stages)
             if causes := [failures[stage.key] for stage in needed if stage.key in failures]:
@@ -96,8 +104,12 @@ def _work(plan: Plan, prepare: bool) -> None:
         with progress_bar("runs", sum(len(trial.runs) for trial in ready)) as advance:
 
             def on_runs(run_ids: list[str]) -> None:
+                nonlocal pruned_at
                 ended.extend(run_ids)
                 advance(len(run_ids))
+                if time.monotonic() - pruned_at > _PRUNE_EVERY_S:
+                    prune_weights(plan.store, plan.manifest)
+                    pruned_at = time.monotonic()
 
             Tuning(plan, cache, machines, on_runs).train(ready)
     prune_weights(plan.store, plan.manifest)

@@ -6,9 +6,10 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from filelock import FileLock
@@ -17,9 +18,9 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 
 from tagray.console import console
 from tagray.hashing import digest
-from tagray.report.results import settings_text
+from tagray.report.results import Results, in_order, settings_text
 from tagray.store.records import GridPoint, Manifest, Record, RunSpec
-from tagray.store.runs import RunStore, under
+from tagray.store.runs import RunStore, study_id, under
 
 _SYNC_EVERY_S = 5
 _LOCK_TIMEOUT_S = 600
@@ -30,8 +31,9 @@ _WITHOUT_LOCKS = (
 _PARENT = "mlflow.parentRunId"
 # Without it, the UI opens an experiment on a page for generative AI that shows no runs.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
-_RUN_ID, _POINT_ID, _STATUS, _MIRRORED, _WEIGHTS = (
-    f"tagray.{name}" for name in ("run_id", "point_id", "status", "finished_at", "weights")
+_RUN_ID, _POINT_ID, _STATUS, _MIRRORED, _WEIGHTS, _SUMMARY = (
+    f"tagray.{name}"
+    for name in ("run_id", "point_id", "status", "finished_at", "weights", "summary")
 )
 
 
@@ -64,27 +66,75 @@ class Mirror:
         server = self.uri if self.uri.startswith("http") else "http://127.0.0.1:5000"
         return f"{_without_password(server).rstrip('/')}/#/experiments/{self.experiment_id}/runs"
 
-    def sync(self, run_ids: Iterable[str], winners: Iterable[str] = ()) -> None:
-        """Mirror those of these runs that are stored, and attach the winners' weights."""
+    def sync(self, run_ids: Iterable[str]) -> None:
+        """Mirror those of these runs that are stored."""
         with self._lock():
-            client = MlflowClient(self.uri)
-            self._list_runs(client)
-            for run_id, record in self.store.records(run_ids).items():
-                mirrored = self._tag(run_id, _MIRRORED)
-                # A finished run stands, even if another store has trained the same one again.
-                stands = self._tag(run_id, _STATUS) == "done"
-                if not stands and mirrored != record.finished_at.isoformat():
-                    self._log(client, record)
-            for run_id in winners:
-                weights = self.store.weights_file(run_id)
-                if weights.exists() and not self._tag(run_id, _WEIGHTS):
-                    for path in (weights, self.store.record_file(run_id)):
-                        client.log_artifact(self.known[run_id][0], str(path), "model")
-                    self._set_tag(client, run_id, _WEIGHTS, f"model/{weights.name}")
+            self._sync(MlflowClient(self.uri), self.store.records(run_ids))
 
-    def try_sync(self, run_ids: Iterable[str], winners: Iterable[str] = ()) -> bool:
+    def finish(self, results: Results) -> None:
+        """Mirror all runs, the winners' weights, the parents' means and the report."""
+        with self._lock():
+            client, records = MlflowClient(self.uri), self.store.records(self.manifest.run_ids)
+            self._sync(client, records)
+            for run_id in results.winners["run_id"]:
+                if not self._tag(run_id, _WEIGHTS) and (files := self.store.weight_files(run_id)):
+                    for path in (*files, self.store.record_file(run_id)):
+                        client.log_artifact(self.known[run_id][0], str(path), "model")
+                    self._set_tag(client, run_id, _WEIGHTS, f"model/{files[0].name}")
+            for point in self.manifest.points:
+                own = [records[run[0]] for run in point.runs if run[0] in records]
+                if done := [record for record in own if record.status == "done"]:
+                    self._summarise(client, done)
+            self._log_report(
+                client, results, digest([r.finished_at.isoformat() for r in records.values()])
+            )
+
+    def try_sync(self, run_ids: Iterable[str]) -> bool:
+        return self._try(lambda: self.sync(run_ids))
+
+    def try_finish(self, results: Results) -> bool:
+        return self._try(lambda: self.finish(results))
+
+    def _sync(self, client: MlflowClient, records: dict[str, Record]) -> None:
+        self._list_runs(client)
+        for run_id, record in records.items():
+            mirrored = self._tag(run_id, _MIRRORED)
+            # A finished run stands, even if another store has trained the same one again.
+            stands = self._tag(run_id, _STATUS) == "done"
+            if not stands and mirrored != record.finished_at.isoformat():
+                self._log(client, record)
+
+    def _summarise(self, client: MlflowClient, records: list[Record]) -> None:
+        """Give a parent its children's mean and deviation: by ratio, and plainly at the largest."""
+        key, state = _point_key(records[0].spec), digest([r.spec.run_id for r in records])
+        if key not in self.known or self._tag(key, _SUMMARY) == state:
+            return
+        values: dict[str, float] = {}
+        for ratio in in_order(record.spec.ratio for record in records):
+            scores = [record.scores for record in records if record.spec.ratio == ratio]
+            own: dict[str, float] = {"seeds": len(scores)}
+            for name in ("val_accuracy", "test_accuracy", "test_macro_f1"):
+                own[name] = fmean(score[name] for score in scores)
+                if len(scores) > 1:
+                    own[f"{name}_std"] = stdev(score[name] for score in scores)
+            values |= {f"ratio_{ratio}/{name}": value for name, value in own.items()}
+        metrics = [Metric(name, value, _now_ms(), 0) for name, value in (values | own).items()]
+        client.log_batch(self.known[key][0], metrics=metrics)
+        self._set_tag(client, key, _SUMMARY, state)
+
+    def _log_report(self, client: MlflowClient, results: Results, state: str) -> None:
+        from tagray.report.page import write_page
+
+        if (key := f"report-{study_id(self.manifest)}") not in self.known:
+            self._create(client, key, f"Report {study_id(self.manifest)}", {_POINT_ID: key})
+        if self._tag(key, _SUMMARY) != state:
+            client.log_artifact(self.known[key][0], str(write_page(results)))
+            client.set_terminated(self.known[key][0])
+            self._set_tag(client, key, _SUMMARY, state)
+
+    def _try(self, action: Callable[[], None]) -> bool:
         try:
-            self.sync(run_ids, winners)
+            action()
         except Exception as error:
             reason = _without_password(str(error).strip().partition("\n")[0])[:300]
             console.print(
@@ -156,7 +206,8 @@ class Mirror:
         spec, point = record.spec, self.points[record.spec.run_id]
         if spec.run_id not in self.known:
             parent = self._parent(client, spec, point)
-            name = f"{_point_name(point)} · ratio {spec.ratio} · seed {spec.seed}"
+            # What tells it from its siblings comes first, since the UI cuts names short.
+            name = f"ratio {spec.ratio} · seed {spec.seed} · {_point_name(point)}"
             self._create(client, spec.run_id, name, {_RUN_ID: spec.run_id, _PARENT: parent})
         mlflow_id = self.known[spec.run_id][0]
         tags = {f"version.{name}": version for name, version in record.versions.items()}
@@ -177,7 +228,7 @@ class Mirror:
         self._set_tag(client, spec.run_id, _MIRRORED, record.finished_at.isoformat())
 
     def _parent(self, client: MlflowClient, spec: RunSpec, point: GridPoint) -> str:
-        key = digest(spec.graph, spec.model, spec.text, spec.params, spec.split)
+        key = _point_key(spec)
         if key not in self.known:
             self._create(client, key, _point_name(point), {_POINT_ID: key})
         mlflow_id = self.known[key][0]
@@ -202,7 +253,9 @@ class Mirror:
             return []
         # The record's own time, because MLflow drops a repeated metric only if that is equal too.
         at = int(record.finished_at.timestamp() * 1000)
-        final = record.scores | record.costs.model_dump(exclude={"device", "host"})
+        final = record.scores | record.costs.model_dump(
+            exclude={"device", "host"}, exclude_none=True
+        )
         final |= {"epochs": record.epochs, "best_epoch": record.best_epoch}
         curves = under("curve.", self.store.outputs(record.spec.run_id))
         return [Metric(name, value, at, 0) for name, value in final.items()] + [
@@ -225,9 +278,13 @@ class Mirror:
         tags[name] = value
 
 
+def _point_key(spec: RunSpec) -> str:
+    return digest(spec.graph, spec.model, spec.text, spec.params, spec.split)
+
+
 def _point_name(point: GridPoint) -> str:
     settings = settings_text(point.compared | point.tuned)
-    return " · ".join(filter(None, [point.model, point.dataset, point.text_model, settings]))
+    return " · ".join(filter(None, [point.model, settings, point.text_model, point.dataset]))
 
 
 def _without_password(text: str) -> str:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from tagray.console import console, count
-from tagray.lm.endpoint import CHARS_PER_TOKEN, Ask
+from tagray.console import console
+from tagray.lm.endpoint import Ask
 from tagray.report.export import write_table
 from tagray.stages.writing import Writing
 from tagray.store.cache import Stage, StageCache, in_build_order
@@ -15,12 +15,9 @@ def show_estimates(stages: Sequence[Stage], cache: StageCache) -> None:
     """What an endpoint would be asked, without asking it."""
     for stage in _for_endpoints(stages):
         cache.build(stage.dependencies)
-        task, items = stage.task, stage.answers(cache).missing(stage.items(cache))
-        read = sum(len(task.prompt(item)) for item in items) // CHARS_PER_TOKEN
-        console.print(
-            f"  {stage.title} from {task.endpoint.label}: {count(len(items), 'request')}, about "
-            f"{read:,} tokens in and at most {len(items) * task.new_tokens:,} out"
-        )
+        answers = stage.answers(cache)
+        estimate = answers.estimate(answers.missing(stage.items(cache)))
+        console.print(f"  {stage.title} from {stage.task.endpoint.label}: {estimate}")
 
 
 def ask_endpoints(stages: Sequence[Stage], cache: StageCache) -> bool:
@@ -39,10 +36,6 @@ def export_texts(plan: Plan, cache: StageCache) -> None:
                 whole = [text and f"{stage.task.opening} {text}".strip() for text in texts]
                 write_table(table.assign(text=whole), path)
             console.print(f"{stage.title.capitalize()}: {path}")
-            if empty := texts.count(""):
-                console.print(
-                    f"  {empty:,} of {len(texts):,} were empty or refused.", style="yellow"
-                )
 
 
 def _for_endpoints(stages: Sequence[Stage]) -> list[Writing]:

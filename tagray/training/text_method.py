@@ -52,8 +52,10 @@ class TextMethod(Method):
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = compute_dtype(self.checkpoint.precision)
-        device = self.language_model.device.type
-        return torch.autocast(device, dtype, enabled=dtype != torch.float32)
+        model = self.language_model
+        # DeBERTa's first version masks its scores with a float32 constant, which overflows 16 bits.
+        overflows = model.config.model_type == "deberta" and model.dtype == torch.float32
+        return torch.autocast(model.device.type, dtype, dtype != torch.float32 and not overflows)
 
     def place(self, device: torch.device, dtype: torch.dtype) -> Self:
         for child in self.children():
@@ -69,7 +71,8 @@ class TextMethod(Method):
 
     def checkpoint_gradients(self) -> None:
         """Recompute each layer in the backward pass, in place of keeping its activations."""
-        self.language_model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.language_model.supports_gradient_checkpointing:  # MPNet, for one, does not.
+            self.language_model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def zeroed(layer: nn.Linear) -> nn.Linear:

@@ -100,6 +100,7 @@ class Trainer:
         sparse = trial.method.sparse_input and not (self.stacked and trial.config.batch_size)
         self.tensors = GraphTensors(trial.inputs, cache, device, sparse=sparse)
         self.fitted = fitted_arrays(trial.inputs.stages, cache)
+        self.lm_seconds = cache.model_seconds(trial.inputs.stages)
         torch.backends.cuda.matmul.allow_tf32 = True
 
     def split(self, run: RunSpec) -> Split:
@@ -178,6 +179,7 @@ class Trainer:
                 costs = Costs(
                     seconds=training_s + inference_s,
                     inference_seconds=inference_s,
+                    lm_seconds=self.lm_seconds,
                     stack_size=len(groups),
                     device=device_name(device),
                     host=socket.gethostname(),
@@ -230,8 +232,8 @@ class Trainer:
                 **{f"curve.{name}": curve for name, curve in best.curves.items()},
             },
             weights=self.saved(best),
+            fitted=self.fitted,
         )
 
     def saved(self, best: Fit) -> dict[str, np.ndarray]:
-        """All that labelling a new graph needs: the weights, the vocabulary and the scalers."""
-        return {f"model.{k}": v.numpy() for k, v in best.weights.items()} | self.fitted
+        return {f"model.{k}": v.numpy() for k, v in best.weights.items()}

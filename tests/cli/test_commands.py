@@ -56,6 +56,7 @@ def test_reading_a_store_needs_no_torch(lm):
     assert "sheaformer" in printed("models")
     assert "ogbn-arxiv" in printed("datasets")
     assert "gcn on tfidf" in printed("report", "results")
+    assert "<img" in printed("report", "results", "--format=html")
     assert "/#/experiments/1/runs" in printed("sync", "results")
     assert len(printed("predict", "results").splitlines()) == 91
     assert printed("splits", "results").startswith("dataset,seed,ratio,id,split\n")

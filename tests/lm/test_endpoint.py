@@ -34,7 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         status, content = server.reply(prompt, server.asked[prompt])
         with server.lock:
             server.at_once -= 1
-        body = {"choices": [{"message": {"content": content}}]} if status == 200 else content
+        choice = {"message": {"content": content}, "finish_reason": server.finish_reason}
+        body = {"choices": [choice]} if status == 200 else content
         with suppress(OSError):  # The client may have timed out.
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
@@ -52,6 +53,7 @@ def server(monkeypatch, empty_cache):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.lock, server.asked = threading.Lock(), Counter()
+        server.finish_reason = "stop"
         server.at_once = server.most_at_once = 0
         server.reply = lambda prompt, attempt: (200, f"About\n{prompt}")
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
@@ -90,6 +92,14 @@ def test_rate_limits_and_time_outs_are_retried_and_refusals_are_empty(server, mo
     server.reply, items = reply, [("limited",), ("slow",), ("empty",), ("filtered",)]
     assert answers(server).to(items, "") == ["at last", "attempt 2", "", ""]
     assert answers(server).missing(items) == []
+
+
+def test_a_model_that_thinks_its_tokens_away_is_not_asked_on(server):
+    server.reply, server.finish_reason = lambda *_: (200, None), "length"
+    with pytest.raises(TagrayError, match="spent all of its 7 tokens"):
+        answers(server).to(ITEMS, "")
+    assert len(server.asked) <= 8
+    assert answers(server).missing(ITEMS) == ITEMS
 
 
 def test_a_failure_keeps_the_answers_and_does_not_show_the_key(server):

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from helpers import checkpoint, save_tiny_model, toy_graph
 from huggingface_hub.errors import GatedRepoError
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from tagray import TagrayError
 from tagray.lm.batching import map_batches
@@ -116,11 +118,22 @@ def test_a_folder_is_known_by_its_content(lm, tmp_path):
         moved.fetch()
 
 
-def test_pickled_weights_are_refused(lm, tmp_path):
+def test_torchs_own_format_gives_its_tensors_and_runs_no_code(lm, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
     folder = shutil.copytree(lm, tmp_path / "pickled")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(TagrayError, match="safetensors"):
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(TagrayError, match="lacks weights"):
         checkpoint(str(folder)).fetch()
+    torch.save(weights, folder / "pytorch_model.bin")
+    assert load(checkpoint(str(folder))).model.lm_head.weight.equal(weights["lm_head.weight"])
+    torch.save(weights | {"more": Payload()}, folder / "pytorch_model.bin")
+    with pytest.raises(pickle.UnpicklingError):
+        load(checkpoint(str(folder))).model.eval()
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_job_names_the_model_that_it_lacks(monkeypatch):

@@ -59,6 +59,12 @@ def test_there_are_21_methods():
 
 
 @pytest.mark.parametrize("kind", ["bert", "deberta"])
+def test_full_fine_tuning_in_16_bits_keeps_its_weights_in_32(lm, models, kind):
+    study = small_study(kind, lm, settings={"encoder": models[kind]}, precision="bf16")
+    assert {p.dtype for p in after_an_epoch(study)[0].parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", ["bert", "deberta"])
 def test_full_fine_tuning_changes_every_matrix_even_in_a_quantised_study(lm, models, kind):
     study = small_study(kind, lm, settings={"encoder": models[kind]}, precision="nf4")
     model, changed = after_an_epoch(study)
@@ -183,6 +189,16 @@ def test_a_stage_that_saw_labels_serves_the_grid_but_no_other_split(lm):
     for part, is_seen in ((split.train, True), (split.val, True), (split.test, False)):
         changed = with_labels(graph, part[:1], (graph.labels[part[:1]] + 1) % 3)
         assert (trainings(small_study("simteg", lm, changed))[0].key != key) == is_seen
+
+
+def test_a_grids_runs_share_one_copy_of_their_lm_and_a_losers_is_deleted(lm):
+    settings = {"lr": [0.1, 0.01], "lm_lr": [1e-3, 2e-3]}
+    results, store = train_here(small_study("simteg", lm, settings=settings))
+    [winner] = results.winners["run_id"]
+    kept = {*store.root.glob("weights/*"), *store.root.glob("fitted/*")}
+    assert kept == set(store.weight_files(winner))
+    assert len(kept) == 3  # The GNN, the LM and the scaler.
+    assert results.runs["lm_seconds"].gt(0).all()
 
 
 def test_giant_learns_the_neighbours_coarse_to_fine_and_never_reads_a_label(lm):

@@ -9,10 +9,11 @@ import pytest
 from helpers import small_study, toy_graph, train_here
 
 from tagray import Study, TagrayError
+from tagray.cli.report import show
+from tagray.report.analysis import Analysis
 from tagray.report.export import to_csv
 from tagray.report.results import Results
 from tagray.report.splits import split_table
-from tagray.report.terminal import print_results
 from tagray.store.records import Record
 from tagray.store.runs import RunStore, study_id
 from tagray.sweep.plan import plan_study
@@ -32,7 +33,7 @@ def scored(scores, **fields):
             values = {"val_loss": 1 / run.params["lr"]}
             for part, value in zip(("val", "test"), pair, strict=True):
                 values |= {f"{part}_accuracy": value, f"{part}_macro_f1": 1 - value}
-            plan.store.add_run(Record(spec=run, status="done", scores=values), {}, {})
+            plan.store.add_run(Record(spec=run, status="done", scores=values), {}, {}, {})
     return Results.of(plan.store, plan.manifest)
 
 
@@ -61,28 +62,15 @@ def test_compared_values_get_rows_and_other_studies_stay_out():
     assert scored({}, grid={"lr": [2]}).table["mean"].tolist() == [79.5]
 
 
-def test_a_partial_study_is_marked(capsys):
-    print_results(scored({(1, 0): (0.9, 0.5), (2, 0): "failed"}))
-    printed = capsys.readouterr().out
-    assert "50.00 (n=1)*" in printed
-    assert "1 failed and 2 missing" in printed
-    assert "1 run of mlp failed: Diverged" in printed
-
-
-def test_a_study_with_no_runs_yet(capsys):
-    print_results(scored({}))
-    assert "- (n=0)*" in capsys.readouterr().out
-
-
 def test_the_caption_says_what_a_reader_must_know(lm, capsys):
     study = small_study(
         "sheaformer", lm, replace(toy_graph(), name="[bold]toy"), {"gcn.lr": [0.1, 0.2]}
     )
-    print_results(train_here(replace(study, models=["sheaformer", "gcn"]))[0])
+    show(Analysis(train_here(replace(study, models=["sheaformer", "gcn"]))[0], "accuracy"))
     printed = capsys.readouterr().out
     for fact in ("[bold]toy", "random 60/20/20", "20% of labelled", "share one pre-training"):
         assert fact in printed
-    assert "Tuning budgets differ: sheaformer 1 setting, gcn 2 settings" in printed
+    assert "Tuning budgets differ: 1 setting for sheaformer; 2 settings for gcn" in printed
 
 
 def test_starting_a_name_again_keeps_the_earlier_study():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from helpers import (
+from helpers import needs, (
     ROOT,
     SMALL,
     mlflow_runs,
@@ -34,9 +34,7 @@ pytestmark = pytest.mark.slow
 
 
 def in_sandbox(scenario, sweep):
-    if os.geteuid() or not shutil.which("slurmctld"):
-        assert not os.environ.get("CI"), "CI must be able to run the sandbox"
-        pytest.skip("needs root and Debian's SLURM packages")
+    needs(os.geteuid() == 0 and shutil.which("slurmctld"), "root and Debian's SLURM packages")
     write_folder(GRAPH, Path("toy"))
     Path("home").mkdir()
     environment = {"PATH": f"{PROGRAMS}:{os.environ['PATH']}", "HOME": str(Path("home").resolve())}

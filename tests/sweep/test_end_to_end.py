@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -77,9 +78,9 @@ def test_the_main_script_survives_kill_9(lm, empty_cache, outside_calls):
     resumed = run()
     assert f"20 runs, {len(survivors)} stored" in resumed.stderr
     assert survivors.items() <= stored().items()
-    assert "Settings chosen for sheaformer" in resumed.stdout
+    assert "toy: settings chosen on validation" in resumed.stdout
     assert "/#/experiments/1/runs" in resumed.stdout
-    assert run("--out=uninterrupted").stdout == resumed.stdout
+    assert run("--out=anew").stdout.replace("/anew/", "/results/") == resumed.stdout
 
     again = run()
     assert (again.stdout, "Ray" in again.stderr) == (resumed.stdout, False)
@@ -87,6 +88,7 @@ def test_the_main_script_survives_kill_9(lm, empty_cache, outside_calls):
     assert sorted(run.data.tags["tagray.run_id"] for run in mirrored) == sorted(runs["run_id"])
     assert (len(mirrored), len(parents)) == (20, 2)
     assert_ended(children)
+    assert re.search(r"Report: (.*)", again.stdout)[1] == str(*Path.cwd().glob("results/reports/*"))
     [relations] = Path("results/relations").glob("toy-*.csv")
     assert pd.read_csv(relations)["text"].str.startswith("They are related because").all()
     assert outside_calls() == []
@@ -110,7 +112,7 @@ def test_ctrl_c_a_killed_worker_and_a_diverging_run_cost_only_themselves():
             os.kill(child.pid, signal.SIGKILL)
     output, errors = driver.communicate(timeout=300)
     assert driver.returncode == 1, errors
-    assert "5 runs of gcn failed: Diverged" in output
+    assert re.search("gcn on tfidf +5 runs failed +Diverged", output)
     assert csv_of("runs")["status"].value_counts().to_dict() == {"done": 10, "failed": 5}
 
 

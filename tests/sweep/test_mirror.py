@@ -11,7 +11,7 @@ from tagray.training import loop
 
 def sync(results, store):
     mirror = Mirror(store, results.manifest)
-    mirror.sync(results.manifest.run_ids, results.winners["run_id"])
+    mirror.finish(results)
     return mirror
 
 
@@ -33,7 +33,15 @@ def test_runs_carry_their_record_under_a_parent_per_grid_point(lm):
         curve = [m.value for m in client.get_metric_history(run.info.run_id, "curve/val_loss")]
         assert curve == store.outputs(record.spec.run_id)["curve.val_loss"].tolist()
         won = record.spec.run_id in set(results.winners["run_id"])
-        assert len(client.list_artifacts(run.info.run_id, "model")) == 2 * won
+        assert len(client.list_artifacts(run.info.run_id, "model")) == 3 * won  # With the words.
+    for parent in parents:
+        own = results.runs[results.runs["tuned"] == f"lr={parent.data.params['lr']}"]
+        for name in ("test_accuracy", "ratio_all/test_accuracy"):
+            assert parent.data.metrics[name] == pytest.approx(own["test_accuracy"].mean())
+            assert parent.data.metrics[f"{name}_std"] == pytest.approx(own["test_accuracy"].std())
+    [report] = client.search_runs([mirror.experiment_id], "run_name LIKE 'Report%'")
+    [page] = client.list_artifacts(report.info.run_id)
+    assert (store.root / "reports" / page.path).exists()
 
 
 def test_crashes_retries_and_extensions_leave_each_run_once(lm, monkeypatch):
@@ -64,7 +72,7 @@ def test_a_server_that_is_down_loses_nothing_and_shows_no_password(lm, monkeypat
         closed.bind(("127.0.0.1", 0))
         patch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        assert not Mirror(store, results.manifest).try_sync(results.manifest.run_ids)
+        assert not Mirror(store, results.manifest).try_finish(results)
     message = capsys.readouterr().err
     assert "tagray sync" in message
     assert "secret" not in message
