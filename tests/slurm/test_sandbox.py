@@ -10,10 +10,11 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from helpers import needs, (
+from helpers import (
     ROOT,
     SMALL,
     mlflow_runs,
+    needs,
     small_study,
     tagray,
     toy_graph,

@@ -45,7 +45,7 @@ class SheaFormer(Method):
     The paper's four stages: an LLM describes each edge (section 3.1), a sheaf diffuses the nodes'
     mean states along those descriptions (eq. 2, 4 to 6), the sheaf and the fusion are pre-trained
     on next tokens (eq. 7 to 9), and all of it is fine-tuned with a task prompt (eq. 10 to 12).
-    docs/methods.md lists our choices where the paper is silent.
+    docs/sheaformer.md lists our choices where the paper is silent.
     """
 
     class Config(Architecture, TrainConfig):
