@@ -1,13 +1,18 @@
 """Small graphs, tiny models, and studies that train in the test's own process."""
 
 import os
+import socket
 import subprocess
 import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from sklearn.metrics import accuracy_score, f1_score
@@ -233,3 +238,25 @@ def mlflow_runs():
     children = [run for run in runs if "tagray.run_id" in run.data.tags]
     parents = {run.data.tags["mlflow.parentRunId"] for run in children}
     return children, [run for run in runs if run.info.run_id in parents]
+
+
+@contextmanager
+def server(arguments, **environment):
+    """Run Python with these arguments and a free --port. Yield that once /health answers."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    address = ["--host=127.0.0.1", f"--port={port}"]
+    process = subprocess.Popen([sys.executable, *arguments, *address], env=os.environ | environment)
+    try:
+        for _ in range(600):
+            assert process.poll() is None
+            with suppress(OSError):
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                break
+            time.sleep(0.5)
+        yield port
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                each.kill()

@@ -28,7 +28,9 @@ def results_caption(analysis: Analysis, rows: pd.DataFrame) -> Iterator[str]:
         }
     )
     yield f"Mean ± sample standard deviation over {seeds}, with {splits}."
-    yield f"Epochs and settings are chosen per seed, on validation {manifest.metric} ({shares})."
+    yield f"Epochs and settings are chosen per seed, on validation nodes ({shares})."
+    if manifest.metric != analysis.metric:
+        yield f"The settings were chosen by {manifest.metric}."
     for model, stage in {p.model: p.shared_stage for p in points if p.shared_stage}.items():
         yield f"All seeds of {model} share one {stage}, which sees no labels."
     budgets = cells.groupby("model", sort=False)["candidates"].max().astype(int)

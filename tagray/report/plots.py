@@ -9,7 +9,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator
 
 from tagray.report.analysis import Analysis, method_names
 from tagray.report.results import in_order
@@ -34,6 +34,9 @@ class Plot(NamedTuple):
 
     def render(self, kind: str, dpi: int = 200) -> bytes:
         with mpl.rc_context(_STYLE):
+            if engine := self.figure.get_layout_engine():  # Once, or saving would draw it twice.
+                engine.execute(self.figure)
+                self.figure.set_layout_engine(None)
             self.figure.savefig(content := BytesIO(), format=kind, dpi=dpi)
         return content.getvalue()
 
@@ -48,6 +51,7 @@ class View:
         means = self.winners.groupby("method", sort=False)["score"].mean()
         self.methods = means.nlargest(_MOST_ROWS).index.tolist()
         self.cut = f", best {_MOST_ROWS} of {len(means)} rows" * (len(means) > _MOST_ROWS)
+        self.legend_columns = 2 if max(map(len, self.methods)) < 40 else 1
         self.score_label = f"Test {analysis.metric} (%)"
 
     def rows(self, frame: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -61,13 +65,15 @@ class View:
 
     def figure(self, title: str, panels: int = 1) -> tuple[Figure, Any]:
         """With room below for `legend`."""
-        figure = Figure((6.4, 3.6 + 0.18 * len(self.methods)), layout="constrained")
+        figure = Figure(
+            (6.4, 3.6 + 0.18 * len(self.methods) / self.legend_columns), layout="constrained"
+        )
         figure.suptitle(f"{self.dataset}: {title}{self.cut}")
         return figure, figure.subplots(1, panels)
 
     def legend(self, figure: Figure, handles: list[Any]) -> Figure:
         labels = [shorten(method, 100, placeholder=" …") for method in self.methods]
-        figure.legend(handles, labels, loc="outside lower left")
+        figure.legend(handles, labels, loc="outside lower left", ncols=self.legend_columns)
         return figure
 
 
@@ -130,7 +136,10 @@ def grid(view: View) -> Figure | None:
 
 
 def curves(view: View) -> Figure:
-    (figure, panels), handles = view.figure(f"learning curves at ratio {view.ratio}", 2), []
+    (figure, panels), handles = (
+        view.figure(f"first seed's learning at ratio {view.ratio}", 2),
+        [],
+    )
     metric = view.analysis.study.metric
     for style, runs in view.rows(view.winners):
         run = runs.loc[runs["seed"].idxmin()]
@@ -141,8 +150,8 @@ def curves(view: View) -> Figure:
         handles.append(line)
     labels = "Training loss", f"Validation {view.analysis.study.manifest.metric} (%)"
     for axes, label in zip(panels, labels, strict=True):
-        axes.set(xlabel="Epoch (first seed; the chosen one is marked)", ylabel=label)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set(xlabel="Epoch (the chosen one is marked)", ylabel=label)
+        _log_x(axes)
         axes.grid(alpha=0.25)
     return view.legend(figure, handles)
 
@@ -156,12 +165,9 @@ def cost(view: View) -> Figure:
         if whole > alone:
             axes.plot([alone, whole], [score] * 2, ":", mfc="white", markevery=[1], **style)
         handles += axes.plot(alone, score, ls="", **style)
-    axes.set(xscale="log", ylabel=view.score_label)
-    axes.set_xlabel("Seconds for one run (hollow: with its cached LM work)")
-    axes.xaxis.set_major_formatter("{x:g}")
-    low, high = axes.get_xlim()
-    axes.set_xlim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
-    axes.xaxis.set_minor_formatter("")
+    hollow = " (hollow: with its cached LM work)" * bool(view.winners["lm_seconds"].gt(0).any())
+    axes.set(xlabel=f"Seconds for one run{hollow}", ylabel=view.score_label)
+    _log_x(axes)
     axes.grid(alpha=0.25)
     return view.legend(figure, handles)
 
@@ -192,6 +198,16 @@ def confusion(view: View) -> Figure:
     return figure
 
 
+def _log_x(axes: Any) -> None:
+    """With plain numbers, and enough of them on a short range."""
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    steps = range(1, 10) if high < 3 * low else (1, 2, 5) if high < 100 * low else (1,)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+
+
 def _heat_map(axes: Any, values: np.ndarray, rows: Any, columns: Any, form: str) -> Any:
     image = axes.imshow(values, cmap="Blues", aspect="auto")
     axes.set_yticks(range(len(rows)), rows)
@@ -201,5 +217,6 @@ def _heat_map(axes: Any, values: np.ndarray, rows: Any, columns: Any, form: str)
         for row, column in np.argwhere(np.isfinite(values)):
             value = values[row, column]
             colour = "white" if image.norm(value) > 0.6 else "black"
-            axes.text(column, row, format(value, form), ha="center", va="center", color=colour)
+            place = {"ha": "center", "va": "center", "in_layout": False}
+            axes.text(column, row, format(value, form), color=colour, **place)
     return image

@@ -102,14 +102,14 @@ def comparisons(analysis: Analysis) -> Iterator[Table]:
 
 def costs(analysis: Analysis) -> Iterator[Table]:
     header = ["Method", "Device", "Training (s)", "All runs (s)", "LM (s)", "Memory (MB)"]
-    header += ["Parameters", "Inference (ms/node)"]
+    header += ["Parameters", "Inference (ms/1,000 nodes)"]
     for dataset, ratio, own in _at_largest_ratio(analysis.costs):
         rows = [
             [
                 *(c.method, c.device, _seconds(c.training_seconds) + "‡" * bool(c.stack_size > 1)),
                 *(_seconds(c.tuning_seconds), _seconds(c.lm_seconds)),
                 *(_figure(c.peak_memory_mb, ",.0f"), _figure(c.trainable_parameters, ",.0f")),
-                _figure(c.inference_ms_per_node, ".3g"),
+                _figure(1e3 * c.inference_ms_per_node, ",.1f"),
             ]
             for c in own.itertuples()
         ]
@@ -174,7 +174,7 @@ def _at_largest_ratio(frame: pd.DataFrame) -> Iterator[tuple[Any, Any, pd.DataFr
 
 def _score(cell: Any) -> Cell:
     text = _figure(cell.mean, ".2f") + (f" ± {cell.std:.2f}" if cell.n > 1 else "")
-    text += "†" * cell.tied_with_best
+    text = "† " * cell.tied_with_best + text  # In front, so that the figures stay aligned.
     text += f" (n={cell.n})*" * bool(cell.failed or cell.missing)
     return Cell(text, cell.rank if cell.n else None)
 

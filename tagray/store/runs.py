@@ -159,11 +159,13 @@ class RunStore:
         """Those of `run_ids` that are stored, or else all."""
         if run_ids is None:
             run_ids = sorted(path.stem for path in (self.root / "runs").glob("*.json"))
-        refresh(self.root / "runs")
+        refresh(folder := self.root / "runs")
         records = {}
         for run_id in run_ids:
             with suppress(FileNotFoundError, ValidationError):
-                records[run_id] = Record.model_validate_json(self.record_file(run_id).read_bytes())
+                records[run_id] = Record.model_validate_json(
+                    (folder / f"{run_id}.json").read_bytes()
+                )
         return records
 
     def is_done(self, run_id: str) -> bool:

@@ -18,9 +18,10 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 
 from tagray.console import console
 from tagray.hashing import digest
-from tagray.report.results import Results, in_order, settings_text
+from tagray.report.results import Results, in_order
 from tagray.store.records import GridPoint, Manifest, Record, RunSpec
 from tagray.store.runs import RunStore, study_id, under
+from tagray.sweep.mlflow_view import EXPERIMENT_TAGS, point_name, run_name, runs_page
 
 _SYNC_EVERY_S = 5
 _LOCK_TIMEOUT_S = 600
@@ -29,8 +30,6 @@ _WITHOUT_LOCKS = (
     "MLFLOW_TRACKING_URI to a server, or to sqlite:/// and a file on a local disk."
 )
 _PARENT = "mlflow.parentRunId"
-# Without it, the UI opens an experiment on a page for generative AI that shows no runs.
-_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _RUN_ID, _POINT_ID, _STATUS, _MIRRORED, _WEIGHTS, _SUMMARY = (
     f"tagray.{name}"
     for name in ("run_id", "point_id", "status", "finished_at", "weights", "summary")
@@ -64,7 +63,7 @@ class Mirror:
         if self.experiment_id is None:
             return None
         server = self.uri if self.uri.startswith("http") else "http://127.0.0.1:5000"
-        return f"{_without_password(server).rstrip('/')}/#/experiments/{self.experiment_id}/runs"
+        return f"{_without_password(server).rstrip('/')}/{runs_page(self.experiment_id)}"
 
     def sync(self, run_ids: Iterable[str]) -> None:
         """Mirror those of these runs that are stored."""
@@ -120,6 +119,7 @@ class Mirror:
             values |= {f"ratio_{ratio}/{name}": value for name, value in own.items()}
         metrics = [Metric(name, value, _now_ms(), 0) for name, value in (values | own).items()]
         client.log_batch(self.known[key][0], metrics=metrics)
+        _end(client, self.known[key][0], records)
         self._set_tag(client, key, _SUMMARY, state)
 
     def _log_report(self, client: MlflowClient, results: Results, state: str) -> None:
@@ -181,11 +181,15 @@ class Mirror:
             experiment = client.get_experiment_by_name(self.manifest.name)
             if experiment and experiment.lifecycle_stage == "deleted":
                 client.restore_experiment(experiment.experiment_id)
-            self.experiment_id = (
+            own = (
                 experiment.experiment_id
                 if experiment
-                else client.create_experiment(self.manifest.name, tags=_EXPERIMENT_TAGS)
+                else client.create_experiment(self.manifest.name)
             )
+            for name, value in EXPERIMENT_TAGS.items():
+                if not experiment or name not in experiment.tags:
+                    client.set_experiment_tag(own, name, value)
+            self.experiment_id = own
         since, now, page = self.listed_at_ms, _now_ms(), None
         while True:
             runs = client.search_runs(
@@ -206,8 +210,7 @@ class Mirror:
         spec, point = record.spec, self.points[record.spec.run_id]
         if spec.run_id not in self.known:
             parent = self._parent(client, spec, point)
-            # What tells it from its siblings comes first, since the UI cuts names short.
-            name = f"ratio {spec.ratio} · seed {spec.seed} · {_point_name(point)}"
+            name = run_name(point, spec)
             self._create(client, spec.run_id, name, {_RUN_ID: spec.run_id, _PARENT: parent})
         mlflow_id = self.known[spec.run_id][0]
         tags = {f"version.{name}": version for name, version in record.versions.items()}
@@ -222,7 +225,7 @@ class Mirror:
             params=self._params(spec.run_id, spec, seed=spec.seed, ratio=spec.ratio),
             tags=[RunTag(key, value) for key, value in tags.items()],
         )
-        client.set_terminated(mlflow_id, "FINISHED" if record.status == "done" else "FAILED")
+        _end(client, mlflow_id, [record], "FINISHED" if record.status == "done" else "FAILED")
         # Last, so that a run which a crash left half written is written again.
         self._set_tag(client, spec.run_id, _STATUS, record.status)
         self._set_tag(client, spec.run_id, _MIRRORED, record.finished_at.isoformat())
@@ -230,7 +233,7 @@ class Mirror:
     def _parent(self, client: MlflowClient, spec: RunSpec, point: GridPoint) -> str:
         key = _point_key(spec)
         if key not in self.known:
-            self._create(client, key, _point_name(point), {_POINT_ID: key})
+            self._create(client, key, point_name(point), {_POINT_ID: key})
         mlflow_id = self.known[key][0]
         if not self._tag(key, _MIRRORED):
             client.log_batch(mlflow_id, params=self._params(key, spec))
@@ -278,13 +281,14 @@ class Mirror:
         tags[name] = value
 
 
+def _end(client: MlflowClient, run: str, records: list[Record], status: str = "FINISHED") -> None:
+    """So that the duration shown is that of the training, not of the mirroring."""
+    seconds = sum(record.costs.seconds for record in records if record.costs)
+    client.set_terminated(run, status, client.get_run(run).info.start_time + int(1000 * seconds))
+
+
 def _point_key(spec: RunSpec) -> str:
     return digest(spec.graph, spec.model, spec.text, spec.params, spec.split)
-
-
-def _point_name(point: GridPoint) -> str:
-    settings = settings_text(point.compared | point.tuned)
-    return " · ".join(filter(None, [point.model, settings, point.text_model, point.dataset]))
 
 
 def _without_password(text: str) -> str:

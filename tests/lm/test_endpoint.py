@@ -7,11 +7,13 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import helpers
 import pandas as pd
 import pytest
 from helpers import cache, command, small_study, tagray, toy_graph, write_folder
 
 from tagray import TagrayError
+from tagray.lm.checkpoint import DEFAULT_LM, Checkpoint, current_revision
 from tagray.lm.endpoint import Ask, Endpoint
 from tagray.store.answers import Answers
 from tagray.sweep.plan import plan_study
@@ -161,3 +163,19 @@ def test_a_sweep_estimates_survives_kill_9_counts_refusals_and_stores_no_key(ser
     assert set(pd.read_csv(relations)["text"].dropna()) == {"wing nest"}
     written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
     assert not any(KEY.encode() in content for content in [*written, done.stderr.encode()])
+
+
+@pytest.mark.slow
+def test_a_real_server_writes_relations_and_explanations(lm, encoder, empty_cache):
+    Checkpoint(DEFAULT_LM, current_revision(DEFAULT_LM), "fp32").fetch()
+    graph = toy_graph(15)
+    options = ["run", "--model=sheaformer", "--model=tape", f"--lm={lm}", "--seeds=0"]
+    options += [f"--dataset={write_folder(graph, Path('toy'))}", f"--set=encoder={encoder}"]
+    options += ["--set=epochs=2", "--set=relation_tokens=6", "--set=explanation_tokens=6"]
+    serve = ["-m", "transformers.cli.transformers", "serve", DEFAULT_LM, "--dtype=float32"]
+    with helpers.server(serve, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1") as port:
+        tagray(*options, f"--writer=http://127.0.0.1:{port}/v1#{DEFAULT_LM}")
+    for kind, count in (("relations", len(graph.edges)), ("explanations", 15)):
+        texts = pd.read_csv(*Path("results", kind).iterdir())["text"]
+        assert len(texts) == count
+        assert texts.str.split().str.len().between(1, 6).all()

@@ -71,12 +71,12 @@ def test_the_table_is_grouped_and_marks_the_best_the_second_and_ties():
     cell = results.table.iloc[1]
     assert lines[5].startswith("| GNN | gcn on tfidf |")
     assert lines[5].endswith(f"| **{cell['mean']:.2f} ± {cell['std']:.2f}** |")
-    assert re.fullmatch(r"\|  \| gat on tfidf( \| <u>[\d. ±]+†</u>){2} \|", lines[6])
+    assert re.fullmatch(r"\|  \| gat on tfidf( \| <u>† [\d. ±]+</u>){2} \|", lines[6])
     assert re.fullmatch(r"\| text only \| mlp on tfidf( \| [\d. ±]+){2} \|", lines[4])
     for fact in (
         "5 seeds",
         "random 60/20/20",
-        "on validation accuracy",
+        "on validation nodes",
         "resampled t-test",
         "Holm",
     ):

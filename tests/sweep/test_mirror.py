@@ -19,7 +19,7 @@ def test_runs_carry_their_record_under_a_parent_per_grid_point(lm):
     results, store = train_here(small_study("gcn", lm, settings={"lr": [0.01, 0.1]}, seeds=[0, 1]))
     mirror, client = sync(results, store), MlflowClient(tracking_uri())
     children, parents = mlflow_runs()
-    assert mirror.url.endswith(f"/#/experiments/{parents[0].info.experiment_id}/runs")
+    assert f"/#/experiments/{parents[0].info.experiment_id}/runs?" in mirror.url
     assert (len(children), len(parents)) == (4, 2)
     lr_of_parent = {parent.info.run_id: parent.data.params["lr"] for parent in parents}
     for run in children:
