@@ -89,7 +89,12 @@ def show(
         [part, *more] = parts or ["results"]
         if more or part == "all":
             raise TagrayError("A CSV file holds one table. Name a single --part.")
-        print(to_csv(getattr(analysis, part)), end="")
+        if part == "results" and (layout or published):
+            from tagray.report.markup import csv
+
+            print("\n".join(map(csv, _tables(analysis, [part], layout, published))), end="")
+        else:
+            print(to_csv(getattr(analysis, part)), end="")
     elif format == "table":
         from tagray.report.terminal import print_table
 

@@ -133,7 +133,8 @@ def _run_and_report(study: "Study") -> None:
 
     results = study.run()
     show(Analysis(results, results.manifest.metric))
-    output().print(f"\nReport: {results.report}", soft_wrap=True)
+    if results.report:
+        output().print(f"\nReport: {results.report}", soft_wrap=True)
     if results.mlflow_url:
         from tagray.sweep.mirror import how_to_open
 

@@ -67,7 +67,7 @@ class Engine(OnSubgraphs, Method):
         restart: Probability = 0.5
         early_exit: bool = False
 
-    grid = {"lr": [1e-4, 3e-4, 1e-3], "sampler": ["ego", "walk"]}
+    grid = {"lr": [3e-4, 1e-3], "input_dropout": [0.5, 0.8], "sampler": ["ego", "walk"]}
     reads = Reads(lm="any")
     stackable = decoupled_weight_decay = True
     after_training = ("early_exit",)

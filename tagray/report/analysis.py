@@ -100,7 +100,7 @@ class Analysis:
             counts = self.evidence.confusion(run_ids)
             recall = 100 * counts.diagonal() / np.where(counts.any(1), counts.sum(1), np.nan)
             classes = zip(self.evidence.classes(run_ids[0]), counts.sum(1), recall, strict=True)
-            rows += [(*key, *own) for own in classes]  # type: ignore[misc]
+            rows += [(*key, *own) for own in classes]
         return pd.DataFrame(rows, columns=[*_KEY, "class", "test_nodes", "recall"])
 
     @cached_property

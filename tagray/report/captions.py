@@ -33,7 +33,9 @@ def results_caption(analysis: Analysis, rows: pd.DataFrame) -> Iterator[str]:
         yield f"The settings were chosen by {manifest.metric}."
     for model, stage in {p.model: p.shared_stage for p in points if p.shared_stage}.items():
         yield f"All seeds of {model} share one {stage}, which sees no labels."
-    budgets = cells.groupby("model", sort=False)["candidates"].max().astype(int)
+    is_even = cells.groupby("model")["candidates"].transform("nunique") == 1
+    names = cells["model"].where(is_even, cells["method"])
+    budgets = cells["candidates"].groupby(names, sort=False).max().astype(int)
     if budgets.nunique() > 1:
         alike = budgets.index.groupby(budgets)
         listed = "; ".join(f"{count(n, 'setting')} for {', '.join(m)}" for n, m in alike.items())

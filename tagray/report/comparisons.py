@@ -55,9 +55,10 @@ def _column(evidence: Evidence, runs: pd.DataFrame, metric: str) -> pd.DataFrame
             for i in range(len(table) - 1)
         ]
     else:
+        step = 100 / len(splits[0]["test"])
         share = float(np.mean([len(split["test"]) / len(split["train"]) for split in splits]))
         tests = [
-            significance.corrected_t(scores[i] - scores[i + 1 :], share)
+            significance.corrected_t(scores[i] - scores[i + 1 :], share, step)
             for i in range(len(table) - 1)
         ]
     found = significance.Differences(*map(np.concatenate, zip(*tests, strict=True)))

@@ -11,13 +11,14 @@ from tagray.errors import TagrayError
 from tagray.files import atomic
 
 # What a spreadsheet would run. Numbers such as -3 and handles such as @ada can call nothing.
-_FORMULA = re.compile(r"\s*(?:=|[+\-@].*[(|!])", re.DOTALL)
+_FORMULA = re.compile(r"\s*(?:=|@.*[(|!]|[+\-](?:.*[(|!+*/^&]|\$?[A-Za-z]{1,3}\$?\d+$))", re.DOTALL)
 
 
-def to_csv(table: pd.DataFrame) -> str:
+def to_csv(table: pd.DataFrame, header: bool = True) -> str:
     """A text that looks like a formula gets the leading apostrophe that spreadsheets expect."""
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    return table.assign(**texts.map(_inert)).to_csv(index=False, lineterminator="\n")
+    table, texts = table.copy(), table.select_dtypes(exclude=["number", "bool"])
+    table[texts.columns] = texts.map(_inert)
+    return table.to_csv(index=False, header=header, lineterminator="\n")
 
 
 def _inert(value: Any) -> Any:

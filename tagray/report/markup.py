@@ -1,14 +1,23 @@
-"""Tables as Markdown and as LaTeX. Users' text stays text in both."""
+"""Tables as CSV, Markdown and LaTeX. Users' text stays text in each."""
 
 import re
 from collections.abc import Callable
 
+import pandas as pd
 from pylatexenc.latexencode import UnicodeToLatexEncoder
 
+from tagray.report.export import to_csv
 from tagray.report.tables import Cell, Table
 
 # A character that LaTeX has no command for stays as it is, for XeLaTeX or LuaLaTeX to set.
 _TO_LATEX = UnicodeToLatexEncoder(unknown_char_warning=False).unicode_to_latex
+
+
+def csv(table: Table) -> str:
+    """The title, the rows as they are printed, and the caption."""
+    header, groups, _ = table.flat()
+    rows = [[cell.text for cell in row] for group in groups for row in group]
+    return to_csv(pd.DataFrame([[table.title], header, *rows, [" ".join(table.caption)]]), False)
 
 
 def markdown(table: Table) -> str:

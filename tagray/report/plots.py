@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from tagray.report.analysis import Analysis, method_names
-from tagray.report.results import in_order
+from tagray.report.results import in_order, settings_text
 
 _MOST_ROWS, _MOST_GRIDS, _MOST_CLASSES, _MOST_WRITTEN = 10, 4, 60, 15
 _MARKERS = "osD^vP<X>*"
@@ -49,8 +49,10 @@ class View:
         self.analysis, self.dataset, self.ratio = analysis, dataset, in_order(winners["ratio"])[-1]
         self.winners = winners[winners["ratio"] == self.ratio]
         means = self.winners.groupby("method", sort=False)["score"].mean()
-        self.methods = means.nlargest(_MOST_ROWS).index.tolist()
-        self.cut = f", best {_MOST_ROWS} of {len(means)} rows" * (len(means) > _MOST_ROWS)
+        # Rows that have not reached that ratio come last, and show only where ratios are compared.
+        ranked = list(dict.fromkeys([*means.nlargest(len(means)).index, *winners["method"]]))
+        self.methods = ranked[:_MOST_ROWS]
+        self.cut = f", best {_MOST_ROWS} of {len(ranked)} rows" * (len(ranked) > _MOST_ROWS)
         self.legend_columns = 2 if max(map(len, self.methods)) < 40 else 1
         self.score_label = f"Test {analysis.metric} (%)"
 
@@ -58,10 +60,9 @@ class View:
         """Each method's style, which is the same in every figure, and its part of the frame."""
         frame = frame[frame["dataset"] == self.dataset]
         for place, method in enumerate(self.methods):
-            yield (
-                {"color": f"C{place}", "marker": _MARKERS[place]},
-                frame[frame["method"] == method],
-            )
+            if len(own := frame[frame["method"] == method]):
+                label = shorten(method, 100, placeholder=" …")
+                yield {"color": f"C{place}", "marker": _MARKERS[place], "label": label}, own
 
     def figure(self, title: str, panels: int = 1) -> tuple[Figure, Any]:
         """With room below for `legend`."""
@@ -72,7 +73,7 @@ class View:
         return figure, figure.subplots(1, panels)
 
     def legend(self, figure: Figure, handles: list[Any]) -> Figure:
-        labels = [shorten(method, 100, placeholder=" …") for method in self.methods]
+        labels = [handle.get_label() for handle in handles]
         figure.legend(handles, labels, loc="outside lower left", ncols=self.legend_columns)
         return figure
 
@@ -110,12 +111,12 @@ def grid(view: View) -> Figure | None:
     """Learning rate by batch size, or else a row's first two tuned axes."""
     study, metric = view.analysis.study, view.analysis.study.metric
     runs = study.runs[(study.runs["ratio"] == view.ratio) & (study.runs["status"] == "done")]
-    settings = {run[0]: point.tuned for point in study.manifest.points for run in point.runs}
-    maps = {}
+    settings = {settings_text(point.tuned): point.tuned for point in study.manifest.points}
+    maps: dict[str, pd.DataFrame] = {}
     for _, own in view.rows(runs.assign(method=method_names(runs))):
         keys = sorted(settings[own["run_id"].iloc[0]], key=lambda k: (k != "lr", k != "batch_size"))
         if len(keys) > 1 and len(maps) < _MOST_GRIDS:
-            by = [own["run_id"].map(lambda r, k=k: str(settings[r][k])).rename(k) for k in keys]
+            by = [own["tuned"].map(lambda t, k=k: str(settings[t][k])).rename(k) for k in keys]
             means = 100 * own[f"val_{metric}"].astype(float).groupby(by, sort=False).mean()
             best = means.groupby(level=[0, 1], sort=False).max().unstack(sort=False)
             maps[own["method"].iloc[0] + "\n(best of the other axes)" * (len(keys) > 2)] = best
@@ -193,7 +194,8 @@ def confusion(view: View) -> Figure:
     )
     image.set_clim(0, 100)
     figure.colorbar(image, label="Share of the class's test nodes (%)", shrink=0.8)
-    mpl.artist.setp(axes.get_xticklabels(), rotation=45, ha="right", rotation_mode="anchor")
+    for label in axes.get_xticklabels():
+        label.set(rotation=45, ha="right", rotation_mode="anchor")
     axes.set(xlabel="Predicted", ylabel="True class")
     return figure
 

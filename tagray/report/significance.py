@@ -32,13 +32,15 @@ class Differences(NamedTuple):
         return stdtrit(self.freedom, 1 - LEVEL / 2) * self.error
 
 
-def corrected_t(differences: np.ndarray, test_per_train: float) -> Differences:
+def corrected_t(differences: np.ndarray, test_per_train: float, step: float = 0) -> Differences:
     """The corrected resampled t-test (Nadeau and Bengio, 2003), on differences [others, seeds].
 
     Random splits of one graph overlap, so the variance of their mean is not s² / n but about
-    s² (1 / n + test nodes / training nodes).
+    s² (1 / n + test nodes / training nodes). Scores move in steps of one node, so a few seeds may
+    agree exactly by chance: s is taken to be at least that `step`.
     """
     mean, variance, n = _over_seeds(differences)
+    variance = np.maximum(variance, step**2)
     return Differences(mean, np.sqrt(variance * (1 / n + test_per_train)), n - 1)
 
 

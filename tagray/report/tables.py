@@ -167,9 +167,12 @@ def _published(analysis: Analysis) -> pd.DataFrame:
 
 
 def _at_largest_ratio(frame: pd.DataFrame) -> Iterator[tuple[Any, Any, pd.DataFrame]]:
+    """A row that has not reached that ratio stands in a further table, at the largest it has."""
     for dataset, own in frame.groupby("dataset", sort=False):
-        ratio = in_order(own["ratio"])[-1]
-        yield dataset, ratio, own[own["ratio"] == ratio]
+        for ratio in reversed(in_order(own["ratio"])):
+            if len(rows := own[own["ratio"] == ratio]):
+                yield dataset, ratio, rows
+                own = own[~own["method"].isin(rows["method"])]
 
 
 def _score(cell: Any) -> Cell:

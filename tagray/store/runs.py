@@ -1,6 +1,7 @@
 """The run store, which is the record of every study. docs/store.md describes its files."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -99,7 +100,9 @@ class RunStore:
         }
         write_arrays(self.weights_file(run_id), weights | keys)
         for key, arrays in fitted.values():
-            if not self._fitted_file(key).exists():
+            try:
+                os.utime(self._fitted_file(key))  # Tells `delete_weights` that it is in use again.
+            except FileNotFoundError:
                 write_arrays(self._fitted_file(key), arrays)
 
     def weights(self, run_id: str) -> Arrays:
@@ -117,13 +120,15 @@ class RunStore:
 
     def delete_weights(self, run_ids: Iterable[str]) -> None:
         """Also the fitted stages that no other run uses."""
-        unused = set((self.root / "fitted").glob("*.safetensors"))
+        paths = list((self.root / "fitted").glob("*.safetensors"))
+        touched, unused = {path: _touched_ns(path) for path in paths}, set(paths)
         for run_id in run_ids:
             self.weights_file(run_id).unlink(missing_ok=True)
         for path in (self.root / "weights").glob("*.safetensors"):
             unused -= {*self._fitted_files(path.stem).values()}
         for path in unused:
-            path.unlink(missing_ok=True)
+            if _touched_ns(path) == touched[path]:
+                path.unlink(missing_ok=True)
 
     def _fitted_files(self, run_id: str) -> dict[str, Path]:
         with suppress(FileNotFoundError), safe_open(self.weights_file(run_id), "np") as file:
@@ -205,6 +210,12 @@ def study_id(manifest: Manifest) -> str:
 def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The arrays whose names start with `prefix`, by the rest of their names."""
     return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+
+def _touched_ns(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime_ns
+    return None
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -72,7 +72,11 @@ def _concluded(plan: Plan) -> Results:
     from tagray.sweep.mirror import Mirror
 
     results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
-    report = write_page(results)
+    try:
+        report = write_page(results)
+    except Exception as error:  # It must not hide a finished table.
+        console.print(f"The HTML report was not written ({error}). `tagray report` tries again.")
+        report = None
     return replace(
         results, report=report, mlflow_url=mirror.url if mirror.try_finish(results) else None
     )

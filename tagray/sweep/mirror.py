@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -80,10 +81,14 @@ class Mirror:
                     for path in (*files, self.store.record_file(run_id)):
                         client.log_artifact(self.known[run_id][0], str(path), "model")
                     self._set_tag(client, run_id, _WEIGHTS, f"model/{files[0].name}")
-            for point in self.manifest.points:
-                own = [records[run[0]] for run in point.runs if run[0] in records]
-                if done := [record for record in own if record.status == "done"]:
-                    self._summarise(client, done)
+            # A parent may also have children from another study of this name.
+            others = [key for key in self.known if self._tag(key, _RUN_ID) and key not in records]
+            children = defaultdict(list)
+            for _, record in sorted((self.store.records(others) | records).items()):
+                if record.status == "done":
+                    children[_point_key(record.spec)].append(record)
+            for key, done in children.items():
+                self._summarise(client, key, done)
             self._log_report(
                 client, results, digest([r.finished_at.isoformat() for r in records.values()])
             )
@@ -103,9 +108,9 @@ class Mirror:
             if not stands and mirrored != record.finished_at.isoformat():
                 self._log(client, record)
 
-    def _summarise(self, client: MlflowClient, records: list[Record]) -> None:
+    def _summarise(self, client: MlflowClient, key: str, records: list[Record]) -> None:
         """Give a parent its children's mean and deviation: by ratio, and plainly at the largest."""
-        key, state = _point_key(records[0].spec), digest([r.spec.run_id for r in records])
+        state = digest([r.spec.run_id for r in records])
         if key not in self.known or self._tag(key, _SUMMARY) == state:
             return
         values: dict[str, float] = {}

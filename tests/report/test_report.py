@@ -115,6 +115,7 @@ def test_the_papers_layouts_and_published_figures():
     assert "| gat, SheaFormer paper | 85.73 | 78.21 |" in by_dataset
     assert "| published |" in by_dataset
     assert "| gcn on tfidf (ratio 0.3) |" in report("--format=markdown", "--layout=long")
+    assert "86.34,81.35" in report("--format=csv", "--published", "--layout=datasets")
     assert "published" not in report("--published", "--metric=macro-f1")
 
 
@@ -138,6 +139,20 @@ def test_costs_settings_and_recall():
     assert csv_of("--part=recall")["recall"][:3].tolist() == pytest.approx(expected)
     with pytest.raises(TagrayError, match="holds one table"):
         report("--format=csv", "--part=all")
+
+
+def test_an_ablated_axis_and_a_row_that_lacks_the_largest_ratio():
+    grid = {"lr": [0.1, 1e-9], "hidden": [8, 16]}
+
+    def missing(run):
+        return (run.model, run.ratio) == ("gat", 0.6) and "failed"
+
+    results = three_methods(grid=grid, ablate={"gcn.lr": 0.1}, seeds=[0], missing=missing)
+    assert "2 settings for gcn on tfidf lr=0.1" in report()
+    assert re.search(r"costs at ratio 0.3\n.*\n.*\ngat on tfidf", report("--part=costs"))
+    figures = {plot.name: plot.figure for plot in plots(Analysis(results, "accuracy"))}
+    assert [len(figures[name].legends[0].texts) for name in ("ratios", "cost")] == [4, 3]
+    assert len(figures["grid"].axes) == 2
 
 
 def test_a_partial_study_reports_what_it_has_and_what_it_lacks():

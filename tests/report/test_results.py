@@ -104,6 +104,17 @@ def test_exported_splits_are_those_that_the_runs_used(lm):
 
 
 def test_formulas_stay_text_and_ordinary_ids_stay_as_they_are():
-    texts = ["=1+1", " =A1", "@SUM(A1)", "-2+cmd|' x'!A0", "@ada", "-3", "+44 20", "007"]
+    texts = [
+        "=1+1",
+        " =A1",
+        "@SUM(A1)",
+        "-2+cmd|' x'!A0",
+        "+A1",
+        "-2+3",
+        "@ada",
+        "-3",
+        "+44 20",
+        "007",
+    ]
     lines = to_csv(pd.DataFrame({"id": texts, "n": -1})).splitlines()[1:]
-    assert lines == [f"'{text},-1" for text in texts[:4]] + [f"{text},-1" for text in texts[4:]]
+    assert lines == [f"'{text},-1" for text in texts[:6]] + [f"{text},-1" for text in texts[6:]]

@@ -31,6 +31,10 @@ def test_equal_rows_are_tied_and_one_seed_is_no_test():
     np.testing.assert_equal([found.mean, found.p], [[0, 2, np.nan], [1, np.nan, np.nan]])
 
 
+def test_seeds_that_agree_by_one_node_prove_nothing():
+    assert corrected_t(np.array([[0.2, 0.2, 0.2]]), 1 / 3, step=0.2).p > 0.3
+
+
 def test_holm_on_a_worked_case():
     found = holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005, 0.6]))
     np.testing.assert_allclose(found, [0.04, 0.09, np.nan, 0.09, 0.025, 0.6])

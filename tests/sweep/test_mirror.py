@@ -66,6 +66,15 @@ def test_crashes_retries_and_extensions_leave_each_run_once(lm, monkeypatch):
     assert len(history) == 12
 
 
+def test_a_narrower_study_of_the_same_name_leaves_the_parents_means_whole(lm):
+    results, store = train_here(small_study("mlp", lm, seeds=[0, 1], ratios=[0.1, 0.6]))
+    sync(results, store)
+    sync(*train_here(small_study("mlp", lm, ratios=[0.1])))
+    _, [parent] = mlflow_runs()
+    expected = results.runs.query("ratio == 0.6")["test_accuracy"].mean()
+    assert (parent.data.metrics["seeds"], parent.data.metrics["test_accuracy"]) == (2, expected)
+
+
 def test_a_server_that_is_down_loses_nothing_and_shows_no_password(lm, monkeypatch, capsys):
     results, store = train_here(small_study("mlp", lm))
     with socket.socket() as closed, monkeypatch.context() as patch:
