@@ -114,7 +114,7 @@ def grid(view: View) -> Figure | None:
     settings = {settings_text(point.tuned): point.tuned for point in study.manifest.points}
     maps: dict[str, pd.DataFrame] = {}
     for _, own in view.rows(runs.assign(method=method_names(runs))):
-        keys = sorted(settings[own["run_id"].iloc[0]], key=lambda k: (k != "lr", k != "batch_size"))
+        keys = sorted(settings[own["tuned"].iloc[0]], key=lambda k: (k != "lr", k != "batch_size"))
         if len(keys) > 1 and len(maps) < _MOST_GRIDS:
             by = [own["tuned"].map(lambda t, k=k: str(settings[t][k])).rename(k) for k in keys]
             means = 100 * own[f"val_{metric}"].astype(float).groupby(by, sort=False).mean()

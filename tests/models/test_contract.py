@@ -48,7 +48,7 @@ def outputs(study):
 
 
 def test_learns_a_small_graph(model, lm):
-    results, _ = train_here(small_study(model, lm, settings={"epochs": 30}))
+    results, _ = train_here(small_study(model, lm, settings={"epochs": 30, "patience": 8}))
     assert results.table["mean"][0] > 85
 
 
@@ -61,7 +61,7 @@ def test_a_seed_decides_the_run(model, lm):
 
 def test_labels_outside_training_and_validation_change_no_prediction(model, lm):
     graph = toy_graph()
-    outputs(small_study(model, lm, graph, seeds=[1, 2]))  # Other splits warm the cache.
+    outputs(small_study(model, lm, graph, seeds=[1], ratios=[0.3]))  # Another split warms the cache.
     split = draw_split(graph, "random", 0)
     unseen = np.setdiff1d(np.arange(graph.num_nodes), [*split.at(0.3).train, *split.val])
     changed = with_labels(graph, unseen, (graph.labels[unseen] + 1) % 3)
