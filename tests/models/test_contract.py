@@ -61,7 +61,7 @@ def test_a_seed_decides_the_run(model, lm):
 
 def test_labels_outside_training_and_validation_change_no_prediction(model, lm):
     graph = toy_graph()
-    outputs(small_study(model, lm, graph, seeds=[1], ratios=[0.3]))  # Another split warms the cache.
+    outputs(small_study(model, lm, graph, seeds=[1], ratios=[0.3]))  # It warms the cache.
     split = draw_split(graph, "random", 0)
     unseen = np.setdiff1d(np.arange(graph.num_nodes), [*split.at(0.3).train, *split.val])
     changed = with_labels(graph, unseen, (graph.labels[unseen] + 1) % 3)

@@ -166,5 +166,5 @@ def test_real_models_by_name():
         *("--dataset", folder, "--set=relation_tokens=8", "--set=pretrain_epochs=1"),
     )
     table = csv_of("report", "--format=csv")
-    assert table["text_model"].tolist() == ["SmolLM2-135M-Instruct", "all-MiniLM-L6-v2"]
+    assert table["text_model"].tolist() == ["all-MiniLM-L6-v2", "SmolLM2-135M-Instruct"]
     assert (table["mean"] > 60).all()
