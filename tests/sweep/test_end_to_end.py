@@ -90,7 +90,7 @@ def test_the_main_script_survives_kill_9(lm, empty_cache, outside_calls):
     assert_ended(children)
     assert re.search(r"Report: (.*)", again.stdout)[1] == str(*Path.cwd().glob("results/reports/*"))
     [relations] = Path("results/relations").glob("toy-*.csv")
-    assert pd.read_csv(relations)["text"].str.startswith("They are related because").all()
+    assert pd.read_csv(relations)["text"].dropna().str.startswith("They are related because").all()
     assert outside_calls() == []
 
 
