@@ -101,7 +101,8 @@ def plan_study(study: Study) -> Plan:
                 for trial in own:  # Points that differ only after training join in one trial.
                     key = graph.name, name, text_model.label, digest(trial.config, trial.inputs)
                     before = trials[key].runs if key in trials else []
-                    trials[key] = replace(trial, runs=[*before, *trial.runs])
+                    runs = {run.run_id: run for run in (*before, *trial.runs)}
+                    trials[key] = replace(trial, runs=list(runs.values()))
     for stage in StageCache(cache_root()).missing(stages_of(list(trials.values()))):
         stage.check()
     manifest = Manifest(

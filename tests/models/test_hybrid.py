@@ -62,6 +62,8 @@ def test_a_switch_changes_the_model_and_leaves_no_idle_weights(lm, off):
 def test_an_ablation_changes_one_thing_a_row(lm):
     points = plan_study(small_study("hybrid", lm, ablate=dict.fromkeys(SWITCHES, False))).manifest
     assert [p.compared for p in points.points] == [{}, *({name: False} for name in SWITCHES)]
+    [trial] = plan_study(small_study("hybrid", lm, ablate={"gate": True})).pending()
+    assert len(trial.runs) == 1  # Two rows, of one run.
     with pytest.raises(TagrayError, match="no head is left"):
         plan_study(small_study("hybrid", lm, settings=dict.fromkeys(SWITCHES[5:], False)))
 
