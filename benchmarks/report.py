@@ -31,12 +31,12 @@ def fill(folder: str, dataset: str) -> None:
         out=folder,
     )
     plan, cache, random = plan_study(study), StageCache(cache_root()), np.random.RandomState(0)
-    store, first = plan.store, plan.trials[4]
+    store, first = plan.store, plan.work.trials[4]
     store.add_study(plan.manifest, plan.graphs)
     cache.build(first.inputs.stages)
     list(run_trial(replace(first, runs=first.runs[:1]), cache, store))
     [(real_id, real)] = store.records().items()
-    for run in [run for trial in plan.trials for run in trial.runs if run.run_id != real_id]:
+    for run in [run for trial in plan.work.trials for run in trial.runs if run.run_id != real_id]:
         scores = {name: random.uniform(0.7, 0.9) for name in real.scores}
         record = real.model_copy(update={"spec": run, "scores": scores})
         store.record_file(run.run_id).write_text(record.model_dump_json())

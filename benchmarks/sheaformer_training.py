@@ -27,7 +27,7 @@ from tagray.models.sheaformer.adapter import standardised
 from tagray.store.cache import StageCache
 from tagray.store.runs import RunStore
 from tagray.sweep.axes import parse_axes
-from tagray.sweep.plan import plan_study, stages_of
+from tagray.sweep.plan import plan_study
 from tagray.training.batch import Batch
 from tagray.training.loop import new_model
 from tagray.training.tensors import GraphTensors
@@ -126,9 +126,9 @@ def main() -> None:
         grid=grid,
         tune=True,
     )
-    trials = sorted(plan_study(study).trials, key=lambda trial: trial.config.batch_size)
+    trials = sorted(plan_study(study).work.trials, key=lambda trial: trial.config.batch_size)
     on_gpu, cores = default_device().type == "cuda", os.cpu_count()
-    CACHE.build(stages_of(trials), on_gpu)
+    CACHE.build([s for trial in trials for s in trial.inputs.stages], on_gpu)
     ours, side_by_side = (4, 8) if on_gpu else (cores, cores)
 
     print(

@@ -26,7 +26,8 @@ from tagray.models import find_method
 from tagray.report.results import Results, prune_weights
 from tagray.store.cache import StageCache
 from tagray.store.records import Costs, Record
-from tagray.sweep.plan import plan_study, stages_of
+from tagray.sweep.ensemble import build_ensembles
+from tagray.sweep.plan import plan_study
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
 from tagray.training.trial import run_trial
@@ -145,7 +146,7 @@ def invented(study, accuracy):
     """
     plan = plan_study(study)
     plan.store.add_study(plan.manifest, plan.graphs)
-    for trial in plan.trials:
+    for trial in plan.work.trials:
         for run in trial.runs:
             if (share := accuracy(run)) == "failed":
                 plan.store.add_failures([run], "Diverged <b>")
@@ -190,16 +191,19 @@ def train_here(study):
     plan = plan_study(study)
     plan.store.add_study(plan.manifest, plan.graphs)
     pending = plan.pending()
-    cache().build(stages_of(pending))
-    for trial in pending:
+    cache().build(pending.stages)
+    for trial in pending.trials:
         list(run_trial(trial, cache(), plan.store, study.executor))
+    for search in pending.searches:
+        list(search.steps(cache(), plan.store))
+    build_ensembles(plan.store, plan.manifest)
     prune_weights(plan.store, plan.manifest)
     return Results.of(plan.store, plan.manifest), plan.store
 
 
 def opened(study, dtype=torch.float64, device="cpu", sparse=False):
     """A study's first trial, and its inputs as tensors."""
-    trial = plan_study(study).trials[0]
+    trial = plan_study(study).work.trials[0]
     cache().build(trial.inputs.stages)
     return trial, GraphTensors(trial.inputs, cache(), torch.device(device), dtype, sparse)
 

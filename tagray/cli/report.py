@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tagray.report.analysis import Analysis
     from tagray.report.tables import Layout, Table
 
-Part = StrEnum("Part", "results problems comparisons costs settings recall all")
+Part = StrEnum("Part", "results problems comparisons costs settings members recall all")
 Format = Literal["table", "csv", "markdown", "latex", "html"]
 _BY_ENDING: dict[str, Format] = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}
 
@@ -51,7 +51,7 @@ def report(
     from tagray.report.analysis import Analysis
     from tagray.report.export import write_bytes
     from tagray.report.results import Results
-    from tagray.store.runs import RunStore, study_id
+    from tagray.store.runs import RunStore
 
     store = RunStore.existing(folder)
     manifest, *earlier = store.studies(study)
@@ -68,7 +68,7 @@ def report(
     if plots:
         _write_plots(analysis, plots)
     if earlier and format == "table":
-        listed = ", ".join(f"{study_id(other)} ({other.name})" for other in earlier[:10])
+        listed = ", ".join(f"{other.id} ({other.name})" for other in earlier[:10])
         console.print(f"\nEarlier studies, for --study: {listed}")
 
 

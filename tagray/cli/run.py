@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from tagray.cli.shell import call, new_app
-from tagray.errors import TagrayError
 
 if TYPE_CHECKING:
     from tagray.sweep.study import Study
@@ -22,7 +21,9 @@ _AXIS = "[METHOD.]KEY=V1,V2"
 
 def run(
     context: typer.Context,
-    models: Annotated[Texts, _option("--model", "NAME", "A method. Repeatable.")] = None,
+    models: Annotated[
+        Texts, _option("--model", "NAME|FILE.py:Class", "A method. Repeatable.")
+    ] = None,
     datasets: Annotated[
         Texts, _option("--dataset", "NAME|PATH", "Repeatable. Default: scipy.")
     ] = None,
@@ -62,6 +63,22 @@ def run(
         Texts, _option("--ablate", _AXIS, "A row per value, changing nothing else. Repeatable.")
     ] = None,
     tune: Annotated[bool, _option("--tune", None, "Add each method's default grid.")] = False,
+    samples: Annotated[
+        int | None, _option("--samples", "N", "The most settings that a row tries.")
+    ] = None,
+    searcher: Annotated[
+        Literal["optuna"] | None, _option("--searcher", None, "Chooses settings from past ones.")
+    ] = None,
+    scheduler: Annotated[
+        Literal["asha"] | None, _option("--scheduler", None, "Stops poor settings early.")
+    ] = None,
+    portfolio_minutes: Annotated[
+        float | None,
+        _option("--portfolio-minutes", "N", "Add the portfolio's methods that fit in this time."),
+    ] = None,
+    ensemble: Annotated[
+        bool, _option("--ensemble", None, "Add a row that mixes the best runs.")
+    ] = False,
     metric: Annotated[
         Literal["accuracy", "macro-f1"] | None,
         _option("--metric", None, "What selects epochs and settings. Default: accuracy."),
@@ -87,7 +104,7 @@ def run(
     if dry_run:
         driver.estimate(driver.show(study))
     elif fetch:
-        driver.fetch(driver.show(study).trials)
+        driver.fetch_all(study)
     else:
         try:
             driver.carry_out(study, prepare=True) if prepare else _run_and_report(study)
@@ -121,8 +138,6 @@ def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
         options[key] = parse_axes(options[key])
     if declared is not None:
         return declared.overridden(**options)
-    if "models" not in options:
-        raise TagrayError("Name a method with --model. `tagray models` lists them.")
     return Study(**options)
 
 

@@ -60,8 +60,8 @@ def _show(cluster: "ClusterState") -> None:
     )
     for sweep, about in active_sweeps(cluster).items():
         store = RunStore.at(about["out"])
-        run_ids = store.studies(about["study"])[0].run_ids
-        done = sum(map(store.is_done, run_ids))
+        run_ids = store.resolved(store.studies(about["study"])[0]).run_ids
+        done = sum(record.status != "failed" for record in store.records(run_ids).values())
         typer.echo(
             f"Sweep {sweep}: {about['name']}, {done} of {len(run_ids)} runs, in {store.root}"
         )

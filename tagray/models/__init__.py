@@ -1,5 +1,6 @@
 """The registry of methods. Listing them imports none, and so does not import torch."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +28,9 @@ REGISTRY = {
     "gcn": Entry("gcn:GCN", "GNN", "Graph convolutions"),
     "gat": Entry("gat:GAT", "GNN", "Attention over neighbours"),
     "sage": Entry("sage:SAGE", "GNN", "GraphSAGE, on sampled neighbours"),
+    "appnp": Entry("appnp:APPNP", "GNN", "Predictions, propagated by personalised PageRank"),
+    "gprgnn": Entry("appnp:GPRGNN", "GNN", "The same, with a learned weight for each distance"),
+    "sign": Entry("sign:SIGN", "GNN", "A perceptron on vectors that are propagated once"),
     "nodeformer": Entry("nodeformer:NodeFormer", "graph transformer", "All-pairs attention"),
     "graphformers": Entry(
         "graphformers:GraphFormers", "graph transformer", "Neighbours meet between an LM's layers"
@@ -44,16 +48,30 @@ REGISTRY = {
         "sheaformer.model:SheaFormer", "LM + GNN", "A sheaf over LLM-written relations"
     ),
 }
-FAMILIES = [*dict.fromkeys(entry.family for entry in REGISTRY.values()), "other"]
+FAMILIES = [*dict.fromkeys(entry.family for entry in REGISTRY.values()), "own", "ensemble"]
 """In the order of a table's groups."""
 
 
 def family_of(name: str) -> str:
-    return REGISTRY[name].family if name in REGISTRY else "other"
+    if name in REGISTRY:
+        return REGISTRY[name].family
+    return "ensemble" if name == "ensemble" else "own"
+
+
+def method_names(models: Sequence[str]) -> dict[str, str]:
+    """What tables and axes call each `--model`: one from a file goes by its class, if it can."""
+    short = {model: model.rpartition(".py:")[2] for model in models}
+    taken = [*short.values(), *REGISTRY, "ensemble"]
+    return {model: name if taken.count(name) == 1 else model for model, name in short.items()}
 
 
 def find_method(name: str) -> type["Method"]:
+    if ".py:" in name or name.endswith(".py"):
+        from tagray.models.user.method import load_method
+
+        return load_method(name)
     if name not in REGISTRY:
-        raise unknown("method", name, REGISTRY)
+        hint = "It is an option: --ensemble." if name == "ensemble" else "Or give FILE.py:Class."
+        raise unknown("method", name, REGISTRY, hint)
     module, attribute = REGISTRY[name].location.split(":")
     return getattr(import_module(f"{__name__}.{module}"), attribute)

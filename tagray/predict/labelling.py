@@ -13,8 +13,8 @@ from tagray.data.graph import TextGraph
 from tagray.data.load import load_graph, with_features
 from tagray.errors import TagrayError
 from tagray.predict.calibration import fit_temperature, with_temperature
-from tagray.predict.winners import find_winners
-from tagray.store.records import Record
+from tagray.predict.winners import find_winners, relocated
+from tagray.store.records import Manifest, Member, Record
 from tagray.store.runs import RunStore
 
 
@@ -58,36 +58,45 @@ def label_nodes(
     """Label the graph that a study was trained on, or `graph`. See docs/own-data.md."""
     runs = RunStore.existing(store)
     manifest, winners = find_winners(runs, study, dataset, model)
-    graphs = {key: runs.graph(key) for key in {winner.spec.graph for winner in winners}}
+    members = [each for winner in winners for each in _members(runs, manifest, winner)]
+    graphs = {key: runs.graph(key) for key in {record.spec.graph for record, _ in members}}
     other = _other_graph(graph, features)
-    if other and features is None and any(w.spec.text.features == "file" for w in winners):
+    if other and features is None and any(r.spec.text.features == "file" for r, _ in members):
         raise TagrayError(
             f"The study read its node vectors from a file. Give those of {other.name} with "
             "--features FILE.npy."
         )
-    target = other or graphs[winners[0].spec.graph]
-    classes = target.classes if refit else graphs[winners[0].spec.graph].classes
+    first = next(iter(graphs.values()))
+    target = other or first
+    classes = target.classes if refit else first.classes
 
-    members = []
-    with progress_bar("refitting", len(winners) if refit else 0) as advance:
+    def own_probabilities(record: Record) -> np.ndarray:
+        stored = runs.outputs(record.spec.run_id)
+        if not refit and not other:
+            return stored["probabilities"]
+        from tagray.predict import models  # It needs torch.
+
+        advance(1)
+        if other and not refit:
+            return models.reloaded_probabilities(runs, record, other)
+        trained_on = other or graphs[record.spec.graph]
+        return models.refitted_probabilities(record, trained_on, len(stored["train"]))
+
+    total = np.zeros((target.num_nodes, len(classes)))
+    with progress_bar(
+        "refitting" if refit else "labelling", len(members) * bool(refit or other)
+    ) as advance:
         for winner in winners:
-            trained_on, stored = graphs[winner.spec.graph], runs.outputs(winner.spec.run_id)
-            probabilities, val = stored["probabilities"], stored["val"]
-            temperature = fit_temperature(probabilities[val], trained_on.labels[val])
-            if refit:
-                from tagray.predict.models import refitted_probabilities
+            mixed = sum(
+                member.weight * with_temperature(own_probabilities(record), member.temperature)
+                for record, member in _members(runs, manifest, winner)
+            )
+            stored = runs.outputs(winner.spec.run_id)
+            val = stored["val"]
+            temperature = fit_temperature(stored["probabilities"][val], first.labels[val])
+            total += with_temperature(np.asarray(mixed), temperature)
 
-                probabilities = refitted_probabilities(
-                    winner, other or trained_on, len(stored["train"])
-                )
-                advance(1)
-            elif other:
-                from tagray.predict.models import reloaded_probabilities
-
-                probabilities = reloaded_probabilities(runs, winner, other)
-            members.append(with_temperature(probabilities, temperature))
-
-    mean = pd.DataFrame(np.mean(members, axis=0), pd.Index(target.ids, name="id"), list(classes))
+    mean = pd.DataFrame(total / len(winners), pd.Index(target.ids, name="id"), list(classes))
     table = pd.DataFrame(
         {
             "id": target.ids,
@@ -97,6 +106,17 @@ def label_nodes(
         }
     )
     return Prediction(table, mean, winners, manifest.metric)
+
+
+def _members(runs: RunStore, manifest: Manifest, winner: Record) -> list[tuple[Record, Member]]:
+    """A run that is no ensemble is its own only member."""
+    members = winner.members or [Member(run_id=winner.spec.run_id, weight=1, temperature=1)]
+    records = runs.records(member.run_id for member in members)
+    if len(records) < len(members):
+        raise TagrayError(
+            f"A member of the ensemble {winner.spec.run_id} is lost. Start the study again."
+        )
+    return [(relocated(records[member.run_id], manifest), member) for member in members]
 
 
 def _other_graph(source: Any, features: str | Path | None) -> TextGraph | None:

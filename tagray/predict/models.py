@@ -64,7 +64,7 @@ def refitted_probabilities(record: Record, graph: TextGraph, train_size: int) ->
 def _trainer(
     spec: RunSpec, graph: TextGraph, train: np.ndarray, val: np.ndarray, saved: Arrays | None = None
 ) -> Trainer:
-    method = find_method(spec.model)
+    method = find_method(spec.source or spec.model)
     if method.version != spec.model_version:
         raise TagrayError(f"{spec.model} has changed since this study. Start the study again.")
     config = method.for_training(method.Config(**spec.params))

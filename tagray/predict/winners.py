@@ -11,7 +11,7 @@ from tagray.data.graph import TextGraph
 from tagray.data.load import load_graph
 from tagray.errors import TagrayError, unknown
 from tagray.report.results import Results, in_order
-from tagray.store.records import GridPoint, Manifest, Record
+from tagray.store.records import ENSEMBLE, GridPoint, Manifest, Record
 from tagray.store.runs import RunStore
 
 
@@ -21,12 +21,14 @@ def find_winners(
     """For each seed, the run that is best on validation at the largest ratio.
 
     They come from the latest study that has this dataset and model. Without a model, all of the
-    study's methods compete.
+    study's methods compete, unless it has an ensemble.
     """
     manifests = store.studies(study)
     if dataset is not None:
         manifests = _narrowed(manifests, _chooser(store, manifests, dataset))
     models = {point.model for manifest in manifests for point in manifest.points}
+    if model is not None and model not in models and ".py:" in model:
+        model = model.rpartition(":")[2]
     if model is not None and model not in models:
         raise unknown("method", model, models, "It must be one that was trained in this store.")
 
@@ -38,24 +40,27 @@ def find_winners(
 
     results = Results.of(store, manifest)
     ratio = in_order(results.runs["ratio"])[-1]
-    winners: pd.DataFrame = results.ranked[results.ranked["ratio"] == ratio].drop_duplicates("seed")
+    ranked: pd.DataFrame = results.ranked[results.ranked["ratio"] == ratio]
+    mixed = ranked[ranked["model"] == ENSEMBLE]
+    winners = pd.concat([mixed, ranked]).drop_duplicates("seed")
     if winners.empty:
         raise TagrayError(
             f"No run of the study {manifest.name} has finished at ratio {ratio}. Start it again."
         )
     records = store.records(winners.sort_values("seed")["run_id"]).values()
-    return manifest, [_relocated(record, manifest) for record in records]
+    return manifest, list(records)
 
 
-def _relocated(record: Record, manifest: Manifest) -> Record:
-    """With its models where the study last found them, since their folders may have moved."""
+def relocated(record: Record, manifest: Manifest) -> Record:
+    """With its models and its file where the study last found them, since they may have moved."""
     places = {pin.revision: name for name, pin in manifest.pins.items()}
     text = record.spec.text
     models = {
         role: replace(model, name=places.get(model.revision, model.name))
         for role, model in text.checkpoints.items()
     }
-    spec = record.spec.model_copy(update={"text": text.model_copy(update=models)})
+    source = manifest.sources.get(record.spec.model, record.spec.source)
+    spec = record.spec.model_copy(update={"text": text.model_copy(update=models), "source": source})
     return record.model_copy(update={"spec": spec})
 
 

@@ -12,7 +12,7 @@ from tagray.report.comparisons import compare
 from tagray.report.evidence import Evidence
 from tagray.report.results import CELL, Results
 from tagray.report.significance import LEVEL
-from tagray.store.records import Metric
+from tagray.store.records import ENSEMBLE, Metric
 
 _KEY = ["dataset", "ratio", "method"]
 
@@ -89,7 +89,19 @@ class Analysis:
     def settings(self) -> pd.DataFrame:
         """What each seed chose, and among how many settings."""
         chosen = self.winners.merge(self.results[[*_KEY, "candidates"]], on=_KEY)
+        chosen = chosen[chosen["model"] != ENSEMBLE]
         return chosen[[*_KEY, "seed", "candidates", "tuned", "best_epoch", "params"]]
+
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        """The runs that each seed's ensemble mixes, and their weights."""
+        runs = self.study.runs.drop_duplicates("run_id")
+        mixed = self.study.store.records(runs.loc[runs["model"] == ENSEMBLE, "run_id"]).values()
+        weights = [(m.run_id, m.weight) for record in mixed for m in record.members]
+        found = pd.DataFrame(weights, columns=["run_id", "weight"]).merge(runs, on="run_id")
+        return found.assign(method=method_names(found))[
+            [*_KEY, "seed", "tuned", "weight", "run_id"]
+        ]
 
     @cached_property
     def recall(self) -> pd.DataFrame:

@@ -7,6 +7,7 @@ import pandas as pd
 from tagray.console import count
 from tagray.report.analysis import Analysis
 from tagray.report.significance import LEVEL
+from tagray.store.records import ENSEMBLE
 
 _SPLITS = {
     "random": "a random 60/20/20 split per seed",
@@ -19,7 +20,7 @@ def results_caption(analysis: Analysis, rows: pd.DataFrame) -> Iterator[str]:
     cells, manifest = rows[rows["family"] != "published"], analysis.study.manifest
     datasets = set(cells["dataset"])
     points = [point for point in manifest.points if point.dataset in datasets]
-    seeds = count(len({seed for _, seed, _ in points[0].runs}), "seed")
+    seeds = count(len({seed for point in points for _, seed, _ in point.runs}), "seed")
     splits = _by_dataset({point.dataset: _SPLITS[point.split] for point in points})
     shares = _by_dataset(
         {
@@ -33,6 +34,13 @@ def results_caption(analysis: Analysis, rows: pd.DataFrame) -> Iterator[str]:
         yield f"The settings were chosen by {manifest.metric}."
     for model, stage in {p.model: p.shared_stage for p in points if p.shared_stage}.items():
         yield f"All seeds of {model} share one {stage}, which sees no labels."
+    if (mixed := cells["model"] == ENSEMBLE).any():
+        yield "The ensemble mixes the other rows' runs, with weights chosen per seed on validation."
+    if any(point.searched for point in points):
+        stopped = int(cells["pruned"].sum())
+        pruned = f", and pruned {count(stopped, 'run')}" * bool(stopped)
+        yield f"A search for each seed and ratio chose what to try{pruned}."
+    cells = cells[~mixed]
     is_even = cells.groupby("model")["candidates"].transform("nunique") == 1
     names = cells["model"].where(is_even, cells["method"])
     budgets = cells["candidates"].groupby(names, sort=False).max().astype(int)
@@ -49,7 +57,7 @@ def results_caption(analysis: Analysis, rows: pd.DataFrame) -> Iterator[str]:
         yield from significance_caption(pairs)
     if (failed := int(cells["failed"].sum())) + (missing := int(cells["missing"].sum())):
         yield f"* Incomplete: {failed:,} failed and {missing:,} missing."
-    if len(cells) < len(rows):
+    if (rows["family"] == "published").any():
         yield "Published figures are their papers', on other splits and models, and are not ranked."
 
 
@@ -67,6 +75,8 @@ def cost_caption(costs: pd.DataFrame) -> Iterator[str]:
         "LM is the cached work that a run builds on, such as encoding, writing and earlier "
         "fine-tuning. Runs share it, and it is part of no other column."
     )
+    if costs["method"].str.startswith(f"{ENSEMBLE} on ").any():
+        yield "An ensemble's costs are the sums of its members'."
     yield "Memory is torch's peak on a GPU, and the process's on a CPU."
     if (costs["stack_size"] > 1).any():
         yield "‡ Trained in a stack, whose time is divided among its runs and whose memory is not."

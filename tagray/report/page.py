@@ -11,7 +11,6 @@ from tagray.report import tables
 from tagray.report.analysis import Analysis
 from tagray.report.plots import plots
 from tagray.report.results import Results
-from tagray.store.runs import study_id
 
 
 def html(analysis: Analysis, layout: tables.Layout | None = None, published: bool = False) -> str:
@@ -31,7 +30,7 @@ def write_page(results: Results) -> Path:
     """Put the study's report in its store, unless the one there is newer than all of its runs."""
     store, manifest = results.store, results.manifest
     name = re.sub(r"[^\w.-]+", "-", manifest.name, flags=re.ASCII)[:60]
-    path = store.root / "reports" / f"{name}-{study_id(manifest)}.html"
+    path = store.root / "reports" / f"{name}-{manifest.id}.html"
     records = [store.record_file(run_id) for run_id in manifest.run_ids]
     is_current = results.complete and path.exists()
     if not is_current or path.stat().st_mtime <= max(file.stat().st_mtime for file in records):

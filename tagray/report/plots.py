@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from io import BytesIO
+from math import prod
 from textwrap import fill, shorten
 from typing import Any, NamedTuple
 
@@ -115,7 +116,12 @@ def grid(view: View) -> Figure | None:
     maps: dict[str, pd.DataFrame] = {}
     for _, own in view.rows(runs.assign(method=method_names(runs))):
         keys = sorted(settings[own["tuned"].iloc[0]], key=lambda k: (k != "lr", k != "batch_size"))
-        if len(keys) > 1 and len(maps) < _MOST_GRIDS:
+        tried = [settings[tuned] for tuned in own["tuned"].unique()]
+        combinations = prod(len({str(setting.get(key)) for setting in tried}) for key in keys)
+        is_grid = all(setting.keys() == {*keys} for setting in tried) and combinations < 2 * len(
+            tried
+        )
+        if len(keys) > 1 and is_grid and len(maps) < _MOST_GRIDS:
             by = [own["tuned"].map(lambda t, k=k: str(settings[t][k])).rename(k) for k in keys]
             means = 100 * own[f"val_{metric}"].astype(float).groupby(by, sort=False).mean()
             best = means.groupby(level=[0, 1], sort=False).max().unstack(sort=False)
@@ -142,7 +148,7 @@ def curves(view: View) -> Figure:
         [],
     )
     metric = view.analysis.study.metric
-    for style, runs in view.rows(view.winners):
+    for style, runs in view.rows(view.winners.dropna(subset="best_epoch")):
         run = runs.loc[runs["seed"].idxmin()]
         outputs, best = view.analysis.evidence.outputs(run["run_id"]), [int(run["best_epoch"]) - 1]
         values = outputs["curve.train_loss"], 100 * outputs[f"curve.val_{metric}"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from tagray.store.records import Manifest, Metric, Record
+from tagray.store.records import ENSEMBLE, Manifest, Metric, Record
 from tagray.store.runs import RunStore
 
 ROW = ["dataset", "model", "text_model", "variant"]
@@ -46,27 +46,30 @@ class Results:
     store: RunStore
     manifest: Manifest
     runs: pd.DataFrame
-    """A row per planned run. Its status is done, failed or missing."""
+    """A row per planned run. Its status is done, pruned, failed or missing."""
     report: Path | None = None
     """The HTML report that the sweep wrote."""
     mlflow_url: str | None = None
 
     @classmethod
     def of(cls, store: RunStore, manifest: Manifest) -> "Results":
+        manifest = store.resolved(manifest)
         planned = pd.DataFrame(
             [
-                (*run, p.dataset, p.model, p.text_model, p.split, variant, tuned)
+                (*run, p.dataset, p.model, p.text_model, p.split, variant, tuned, p.searched)
                 for p in manifest.points
                 for variant, tuned in [(settings_text(p.compared), settings_text(p.tuned))]
                 for run in p.runs
             ],
-            columns=["run_id", "seed", "ratio", *ROW[:3], "split", "variant", "tuned"],
+            columns=["run_id", "seed", "ratio", *ROW[:3], "split", "variant", "tuned", "searched"],
         )
         planned["ratio"] = planned["ratio"].astype(object)
         stored = runs_table(store.records(manifest.run_ids).values())
         stored = stored.drop(columns=planned.columns[1:], errors="ignore").astype({"run_id": "str"})
         runs = planned.merge(stored, on="run_id", how="left")
-        return cls(store, manifest, runs.assign(status=runs["status"].fillna("missing")))
+        # What a search has pruned, a grid must still train.
+        lacking = runs["status"].isna() | ((runs["status"] == "pruned") & ~runs.pop("searched"))
+        return cls(store, manifest, runs.assign(status=runs["status"].mask(lacking, "missing")))
 
     @property
     def metric(self) -> str:
@@ -75,7 +78,7 @@ class Results:
 
     @property
     def complete(self) -> bool:
-        return bool((self.runs["status"] == "done").all())
+        return bool(self.runs["status"].isin(["done", "pruned"]).all())
 
     @cached_property
     def ranked(self) -> pd.DataFrame:
@@ -103,28 +106,49 @@ class Results:
             score=100 * self.winners[f"test_{metric.replace('-', '_')}"].astype(float),
             failed=self.runs["status"] == "failed",
             missing=self.runs["status"] == "missing",
+            pruned=self.runs["status"] == "pruned",
         )
+        runs["candidates"] = runs.groupby([*CELL, "seed"], sort=False)["run_id"].transform("size")
         cells = runs.groupby(CELL, sort=False).agg(
             n=("score", "count"),
             mean=("score", "mean"),
             std=("score", "std"),
-            candidates=("tuned", "nunique"),
+            candidates=("candidates", "max"),
+            pruned=("pruned", "sum"),
             failed=("failed", "sum"),
             missing=("missing", "sum"),
         )
-        return cells.reset_index().assign(metric=metric)
+        cells = cells.reset_index()
+        # An ensemble's candidates are those of every other row.
+        mixed, counts = cells["model"] == ENSEMBLE, ["candidates", "failed", "missing"]
+        columns = (
+            cells[counts]
+            .mask(mixed, 0, axis=0)
+            .groupby([cells["dataset"], cells["ratio"]], sort=False)
+        )
+        totals = columns.transform("sum")
+        totals["missing"] += cells["missing"]
+        cells.loc[mixed, counts] = totals[mixed]
+        return cells.assign(metric=metric)
 
     def __repr__(self) -> str:
         return self.table.to_string(index=False)
 
 
 def prune_weights(store: RunStore, manifest: Manifest) -> None:
-    """Delete the weights of this study's runs that win in no study of the store."""
+    """Delete the weights of this study's runs that no study of the store labels with."""
     # Listed first: a run that ends meanwhile is then no loser, and an ended one stays one.
-    losers = {run_id for run_id, r in store.records(manifest.run_ids).items() if r.status == "done"}
-    for other in store.manifests():
+    records = store.records(store.resolved(manifest).run_ids)
+    losers = {run_id for run_id, record in records.items() if record.status == "done"}
+    for other in map(store.resolved, store.manifests()):
         if not losers.isdisjoint(other.run_ids):
-            losers -= set(Results.of(store, other).winners["run_id"])
+            results = Results.of(store, other)
+            ensembles = results.runs[results.runs["model"] == ENSEMBLE]
+            if (ensembles["status"] != "done").any():  # Any run may yet become a member.
+                losers -= {*other.run_ids}
+            for record in store.records(ensembles["run_id"]).values():
+                losers -= {member.run_id for member in record.members}
+            losers -= set(results.winners["run_id"])
     store.delete_weights(losers)
 
 

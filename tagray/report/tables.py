@@ -126,6 +126,14 @@ def settings(analysis: Analysis) -> Iterator[Table]:
         yield plain(f"{dataset}: settings chosen on validation", header, rows, (), 3)
 
 
+def members(analysis: Analysis) -> Iterator[Table]:
+    for dataset, ratio, own in _at_largest_ratio(analysis.members):
+        weights = own.groupby(["method", "tuned"])["weight"].sum() / own["seed"].nunique()
+        rows = [[*key, f"{100 * w:.1f}"] for key, w in weights.sort_values(ascending=False).items()]
+        title = f"{dataset}: the ensemble's members at ratio {ratio}"
+        yield plain(title, ["Method", "Settings", "Mean weight (%)"], rows, (), 2)
+
+
 def recall(analysis: Analysis) -> Iterator[Table]:
     caption = ["Over the test nodes of all seeds."]
     for dataset, ratio, own in _at_largest_ratio(analysis.recall):
@@ -150,7 +158,7 @@ def problems(analysis: Analysis) -> Iterator[Table]:
 
 
 PARTS: dict[str, Callable[[Analysis], Iterator[Table]]] = {
-    part.__name__: part for part in (problems, comparisons, costs, settings, recall)
+    part.__name__: part for part in (problems, comparisons, costs, settings, members, recall)
 }
 """Beside `results`. Each is also the name of a DataFrame of the analysis."""
 

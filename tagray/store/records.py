@@ -14,6 +14,7 @@ from tagray.lm.checkpoint import Checkpoint, Precision
 from tagray.lm.endpoint import Endpoint
 
 Metric = Literal["accuracy", "macro-f1"]
+ENSEMBLE = "ensemble"
 
 
 @cache
@@ -54,6 +55,8 @@ class RunSpec(Stored):
     """The data fingerprint, which also names the graph's copy in the store."""
     model: str
     model_version: int
+    source: str | None = None
+    """`FILE.py:Class`, for a user's method."""
     text_model: str
     text: TextSetup
     params: dict[str, Any]
@@ -76,11 +79,20 @@ class Costs(Stored):
     trainable_parameters: int
 
 
+class Member(Stored):
+    """A run in an ensemble."""
+
+    run_id: str
+    weight: float
+    temperature: float
+
+
 class Record(Stored):
     """A run's outcome."""
 
     spec: RunSpec
-    status: Literal["done", "failed"]
+    status: Literal["done", "failed", "pruned"]
+    """A pruned run was stopped by a search. It has no test scores, and never wins."""
     finished_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     versions: dict[str, str] = Field(default_factory=library_versions)
     error: str | None = None
@@ -92,6 +104,7 @@ class Record(Stored):
     epochs: int | None = None
     best_epoch: int | None = None
     costs: Costs | None = None
+    members: list[Member] = []
 
 
 class GridPoint(Stored):
@@ -110,6 +123,27 @@ class GridPoint(Stored):
     """The title of a trained stage that all seeds share."""
     runs: list[tuple[str, int, Ratio]]
     """(run id, seed, ratio)"""
+    undecided: int = 0
+    """For a search or an ensemble, how many runs it will choose for each seed and ratio.
+
+    `runs` then has the key of each `Decided`, and `RunStore.resolved` puts the chosen in its place.
+    """
+    searched: bool = False
+    """Whether a search chose it, and so may have pruned it."""
+
+
+class Tried(Stored):
+    run_id: str
+    setting: dict[str, Any] = {}
+    """As the searcher gave it."""
+    tuned: dict[str, Any] = {}
+
+
+class Decided(Stored):
+    """The runs that a search or an ensemble has chosen for one seed and ratio, in order."""
+
+    tried: list[Tried] = []
+    ended: bool = False
 
 
 class Pin(Stored):
@@ -122,10 +156,14 @@ class Pin(Stored):
 class Manifest(Stored):
     """A study's planned runs. Reports choose among these alone."""
 
+    id: str
+    """Starting a name again with other options makes another study, and keeps the first."""
     name: str
     started_at: datetime
     metric: Metric
     pins: dict[str, Pin]
+    sources: dict[str, str] = {}
+    """Where users' methods were, by name."""
     validation_shares: dict[str, float]
     """By dataset, as a fraction of its labelled nodes."""
     points: list[GridPoint]

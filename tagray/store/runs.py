@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from tagray.data.saved import read_graph, write_graph
 from tagray.errors import TagrayError, unknown
 from tagray.files import atomic, refresh, write_arrays
 from tagray.hashing import digest
-from tagray.store.records import Manifest, Record, RunSpec
+from tagray.store.records import ENSEMBLE, Decided, GridPoint, Manifest, Record, RunSpec
 
 FORMAT = 1
 Value = TypeVar("Value")
@@ -64,7 +64,7 @@ class RunStore:
         for graph in graphs:
             if not (folder := self.root / "graphs" / graph.key).exists():
                 write_graph(graph, folder)
-        path = self.root / "studies" / f"{study_id(manifest)}.json"
+        path = self.root / "studies" / f"{manifest.id}.json"
         _write(path, manifest.model_dump_json().encode())
 
     def graph(self, key: str) -> TextGraph:
@@ -79,18 +79,51 @@ class RunStore:
     def studies(self, study: str | None) -> list[Manifest]:
         """The manifests with this name or id, or else all of them. The latest first."""
         manifests = self.manifests()
-        found = [m for m in manifests if study in (None, m.name) or study == study_id(m)]
+        found = [m for m in manifests if study in (None, m.name) or study == m.id]
         if not found:
             raise unknown("study", study or "", {manifest.name for manifest in manifests})
         return found
 
+    def decided(self, key: str) -> Decided:
+        with suppress(FileNotFoundError, ValidationError):
+            return Decided.model_validate_json((self.root / "decided" / f"{key}.json").read_bytes())
+        return Decided()
+
+    def decide(self, key: str, decided: Decided) -> None:
+        _write(self.root / "decided" / f"{key}.json", decided.model_dump_json().encode())
+
+    def resolved(self, manifest: Manifest) -> Manifest:
+        """With a point for each run that a search or an ensemble has chosen, or has yet to."""
+        refresh(self.root / "decided")
+        points = [own for point in manifest.points for own in self._resolved(point)]
+        return manifest.model_copy(update={"points": points})
+
+    def _resolved(self, point: GridPoint) -> Iterator[GridPoint]:
+        if not point.undecided:
+            yield point
+            return
+        settled = {"undecided": 0, "searched": point.model != ENSEMBLE}
+        for key, seed, ratio in point.runs:
+            decided = self.decided(key)
+            chosen = {each.run_id: each.tuned for each in decided.tried}
+            left = () if decided.ended else range(len(chosen), point.undecided)
+            chosen |= {f"{key}-{place}": {} for place in left}
+            for run_id, tuned in chosen.items():
+                own = {"tuned": tuned, "runs": [(run_id, seed, ratio)]}
+                yield point.model_copy(update=settled | own)
+
     def add_run(
-        self, record: Record, outputs: Arrays, weights: Arrays, fitted: FittedArrays
+        self,
+        record: Record,
+        outputs: Arrays,
+        weights: Arrays | None = None,
+        fitted: FittedArrays | None = None,
     ) -> None:
         """The record goes last, so a run is either whole or absent."""
         run_id = record.spec.run_id
         write_arrays(self._outputs(run_id), outputs)
-        self.add_weights(run_id, weights, fitted)
+        if weights is not None:
+            self.add_weights(run_id, weights, fitted or {})
         _write(self.record_file(run_id), record.model_dump_json().encode())
 
     def add_weights(self, run_id: str, weights: Arrays, fitted: FittedArrays) -> None:
@@ -150,10 +183,10 @@ class RunStore:
                 record = Record(spec=run, status="failed", error=str(cause))
                 _write(self.record_file(run.run_id), record.model_dump_json().encode())
 
-    def forget_failures(self, run_ids: Iterable[str]) -> None:
+    def forget(self, run_ids: Iterable[str], *statuses: str) -> None:
         """Before a retry, so that from then on a record means that the run has ended."""
         for run_id, record in self.records(run_ids).items():
-            if record.status == "failed":
+            if record.status in statuses:
                 self.record_file(run_id).unlink(missing_ok=True)
 
     def record(self, run_id: str) -> Record | None:
@@ -200,11 +233,6 @@ class RunStore:
 
     def _outputs(self, run_id: str) -> Path:
         return self.root / "outputs" / f"{run_id}.safetensors"
-
-
-def study_id(manifest: Manifest) -> str:
-    """Starting a name again with other options makes another study, and keeps the first."""
-    return digest(manifest.name, manifest.metric, manifest.points)[:8]
 
 
 def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:

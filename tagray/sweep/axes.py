@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ValidationError
 
 from tagray.errors import TagrayError, unknown
+from tagray.limits import MAX_RUNS
+from tagray.sweep.spaces import Space, is_domain, is_range, parse_range
 
 if TYPE_CHECKING:
     from tagray.training.method import Method, TrainConfig
 
-Axes = Mapping[str, Sequence[Any]]
-"""Values by `KEY`, for every method that has it, or by `METHOD.KEY`."""
-
-MAX_RUNS = 100_000
+Axes = Mapping[str, Any]
+"""A list or a Tune domain by `KEY`, for every method that has it, or by `METHOD.KEY`."""
 
 
 class Choice(NamedTuple):
@@ -26,21 +26,33 @@ class Choice(NamedTuple):
     compared: dict[str, Any]
 
 
-def parse_axes(options: Sequence[str]) -> dict[str, list[Any]]:
+def parse_axes(options: Sequence[str]) -> dict[str, Any]:
     """From `KEY=V1,V2` options. Values stay text until a method's config reads them."""
-    axes: dict[str, list[Any]] = {}
+    axes: dict[str, Any] = {}
     for option in options:
         key, _, listed = (part.strip() for part in option.partition("="))
-        # A value in double quotes may hold commas.
-        rows = csv.reader([listed.replace("\n", "\\n")], skipinitialspace=True)
-        values = [value.strip() for value in next(rows, [])] if "\r" not in listed else []
+        values = _values(listed)
         if not key or not values or not all(values):
             raise TagrayError(f"Cannot read the axis {option!r}. Write it as KEY=V1,V2.")
-        axes.setdefault(key, []).extend(None if v.lower() == "none" else v for v in values)
+        if key in axes and (is_range(listed) or is_domain(axes[key])):
+            raise TagrayError(f"The axis {key} is given twice, and a range cannot be added to.")
+        if is_range(listed):
+            axes[key] = parse_range(listed)
+        else:
+            axes.setdefault(key, []).extend(None if v.lower() == "none" else v for v in values)
     return axes
 
 
-def check_axes(axes: Axes, methods: Mapping[str, type["Method"]]) -> None:
+def _values(listed: str) -> list[str]:
+    """A value in double quotes may hold commas."""
+    try:
+        rows = csv.reader([listed.replace("\n", "\\n")], skipinitialspace=True)
+        return [value.strip() for value in next(rows, [])]
+    except csv.Error:
+        return []
+
+
+def check_axes(axes: Axes, methods: Mapping[str, type["Method"]], tuned: bool) -> None:
     """Each axis must apply to at least one of the study's methods."""
     for name, values in axes.items():
         owner, _, key = name.rpartition(".")
@@ -50,8 +62,13 @@ def check_axes(axes: Axes, methods: Mapping[str, type["Method"]]) -> None:
         keys = {field for method in owners for field in methods[method].Config.model_fields}
         if key not in keys:
             raise unknown(f"parameter of {' or '.join(owners)}", key, keys)
-        if not values:
-            raise TagrayError(f"The axis {name} has no values.")
+        if not is_domain(values):
+            if not values:
+                raise TagrayError(f"The axis {name} has no values.")
+        elif not tuned or key == "encoder":
+            raise TagrayError(f"Each value of {name} gets a row, so list them. It has a range.")
+        elif values.is_function():
+            raise TagrayError(f"The axis {name} cannot be sample_from. Use a range or a choice.")
 
 
 def for_method(axes: Mapping[str, Any], name: str, method: type["Method"]) -> dict[str, Any]:
@@ -61,29 +78,33 @@ def for_method(axes: Mapping[str, Any], name: str, method: type["Method"]) -> di
     return general | {k.removeprefix(prefix): v for k, v in axes.items() if k.startswith(prefix)}
 
 
+def configured(name: str, method: type["Method"], values: Mapping[str, Any]) -> "TrainConfig":
+    try:
+        return method.Config(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise TagrayError(f"{name}: {reason}.") from None
+        place = f"{name}.{first['loc'][0]}"
+        if first["type"] == "missing":
+            raise TagrayError(f"{place} has no default. Give it a value with --set.") from None
+        raise TagrayError(f"{place} cannot be {first['input']!r}. {reason}.") from None
+
+
 def choices(
-    name: str, method: type["Method"], defaults: Mapping[str, Any], tuned: Axes, compared: Axes
+    name: str, method: type["Method"], defaults: Mapping[str, Any], tuned: Space, compared: Axes
 ) -> Iterator[Choice]:
     """Each distinct combination of the axes' values. `defaults` fill in the other keys."""
-    axes = {**tuned, **compared}
-    if (size := prod(map(len, axes.values()))) > MAX_RUNS:
+    if (size := tuned.budget * prod(map(len, compared.values()))) > MAX_RUNS:
         raise TagrayError(
             f"The grid of {name} has {size:,} points; the limit is {MAX_RUNS:,} runs."
         )
-    varying = [key for key in tuned if len(set(map(str, tuned[key]))) > 1]
     # The encoder is part of a row's name already.
-    shown = [[key for key in keys if key != "encoder"] for keys in (varying, compared)]
+    shown = tuned.varying, [key for key in compared if key != "encoder"]
     seen = set()
-    for values in product(*axes.values()):
-        try:
-            config = method.Config(**{**defaults, **dict(zip(axes, values, strict=True))})
-        except ValidationError as error:
-            first = error.errors()[0]
-            reason = first["msg"].removeprefix("Value error, ")
-            if not first["loc"]:
-                raise TagrayError(f"{name}: {reason}.") from None
-            place = f"{name}.{first['loc'][0]}"
-            raise TagrayError(f"{place} cannot be {first['input']!r}. {reason}.") from None
+    for setting, row in product(tuned.settings(), Space(compared).settings()):
+        config = configured(name, method, {**defaults, **setting, **row})
         if (identity := config.model_dump_json()) not in seen:
             seen.add(identity)
-            yield Choice(config, *({k: getattr(config, k) for k in a} for a in shown))
+            yield Choice(config, *({key: getattr(config, key) for key in keys} for keys in shown))

@@ -1,19 +1,19 @@
 """A study from start to end: plan, stages, trials, mirror."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from tagray.console import console, progress_bar
 from tagray.files import cache_root
 from tagray.report.results import Results, prune_weights
 from tagray.store.cache import Stage, StageCache, in_build_order
+from tagray.sweep.ensemble import build_ensembles
 from tagray.sweep.overview import show_plan
-from tagray.sweep.plan import Plan, plan_study, stages_of
+from tagray.sweep.plan import Plan, Work, plan_study
 from tagray.sweep.remote import find_cluster, on_login_node, run_on_cluster
 from tagray.sweep.study import Study
 from tagray.sweep.writing import ask_endpoints, export_texts, show_estimates
-from tagray.training.trial import Trial
 
 _PRUNE_EVERY_S = 300
 """A grid of fine-tuned models would otherwise fill the disk before it ends."""
@@ -30,12 +30,17 @@ def show(study: Study) -> Plan:
 
 
 def estimate(plan: Plan) -> None:
-    show_estimates(stages_of(plan.pending()), _cache())
+    show_estimates(plan.pending().stages, _cache())
 
 
-def fetch(trials: Sequence[Trial]) -> None:
-    needed = {stage.checkpoint for stage in _cache().missing(stages_of(trials))}
-    for checkpoint in needed | {trial.inputs.lm for trial in trials}:
+def fetch_all(study: Study) -> None:
+    """A login node cannot tell how much of the portfolio a batch job will have time for."""
+    fetch(show(replace(study, portfolio_minutes=study.portfolio_minutes and inf)).work)
+
+
+def fetch(work: Work) -> None:
+    needed = {stage.checkpoint for stage in _cache().missing(work.stages)}
+    for checkpoint in needed | {trial.inputs.lm for trial in work.examples}:
         if checkpoint:
             checkpoint.fetch()
 
@@ -47,7 +52,7 @@ def carry_out(study: Study, prepare: bool) -> Plan:
     fetch(pending)
     plan.store.add_study(plan.manifest, plan.graphs)
     # From here, since compute nodes may have no route out, and the key should not travel.
-    asked = ask_endpoints(stages_of(pending), _cache())
+    asked = ask_endpoints(pending.stages, _cache())
     if _cache().missing(_label_free(pending)) if prepare else pending:
         if cluster := find_cluster():
             run_on_cluster(cluster, plan, prepare)
@@ -71,6 +76,8 @@ def _concluded(plan: Plan) -> Results:
     from tagray.report.page import write_page
     from tagray.sweep.mirror import Mirror
 
+    build_ensembles(plan.store, plan.manifest)
+    prune_weights(plan.store, plan.manifest)
     results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
     try:
         report = write_page(results)
@@ -89,8 +96,8 @@ def _work(plan: Plan, prepare: bool) -> None:
     from tagray.sweep.stages import StageBuilder
     from tagray.sweep.tuning import Tuning
 
-    trials, cache = plan.pending(), _cache()
-    stages = _label_free(trials) if prepare else stages_of(trials)
+    work, cache = plan.pending(), _cache()
+    stages = _label_free(work) if prepare else work.stages
     with connected() as machines, Mirror(plan.store, plan.manifest).live() as ended:
         console.print(f"Ray has {machines}.")
         failures = StageBuilder(stages, cache, machines).build()
@@ -99,13 +106,14 @@ def _work(plan: Plan, prepare: bool) -> None:
                 raise cause
             return
         ready, pruned_at = [], time.monotonic()
-        for trial in trials:
+        for trial in work.trials:
             needed = in_build_order(trial.inputs.stages)
             if causes := [failures[stage.key] for stage in needed if stage.key in failures]:
                 plan.store.add_failures(trial.runs, causes[0])
             else:
                 ready.append(trial)
-        with progress_bar("runs", sum(len(trial.runs) for trial in ready)) as advance:
+        work = replace(work, trials=ready)
+        with progress_bar("runs", work.num_runs) as advance:
 
             def on_runs(run_ids: list[str]) -> None:
                 nonlocal pruned_at
@@ -115,13 +123,12 @@ def _work(plan: Plan, prepare: bool) -> None:
                     prune_weights(plan.store, plan.manifest)
                     pruned_at = time.monotonic()
 
-            Tuning(plan, cache, machines, on_runs).train(ready)
-    prune_weights(plan.store, plan.manifest)
+            Tuning(plan, cache, machines, on_runs).train(work)
 
 
-def _label_free(trials: Sequence[Trial]) -> list[Stage]:
+def _label_free(work: Work) -> list[Stage]:
     free: dict[str, Stage] = {}
-    for stage in in_build_order(stages_of(trials)):
+    for stage in in_build_order(work.stages):
         if not stage.sees_labels and all(other.key in free for other in stage.dependencies):
             free[stage.key] = stage
     return list(free.values())

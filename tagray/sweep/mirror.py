@@ -21,7 +21,7 @@ from tagray.console import console
 from tagray.hashing import digest
 from tagray.report.results import Results, in_order
 from tagray.store.records import GridPoint, Manifest, Record, RunSpec
-from tagray.store.runs import RunStore, study_id, under
+from tagray.store.runs import RunStore, under
 from tagray.sweep.mlflow_view import EXPERIMENT_TAGS, point_name, run_name, runs_page
 
 _SYNC_EVERY_S = 5
@@ -30,6 +30,7 @@ _WITHOUT_LOCKS = (
     " If this disk cannot lock files, as on some NFS and Lustre mounts, first set "
     "MLFLOW_TRACKING_URI to a server, or to sqlite:/// and a file on a local disk."
 )
+_STATUSES = {"done": "FINISHED", "failed": "FAILED", "pruned": "KILLED"}
 _PARENT = "mlflow.parentRunId"
 _RUN_ID, _POINT_ID, _STATUS, _MIRRORED, _WEIGHTS, _SUMMARY = (
     f"tagray.{name}"
@@ -51,7 +52,6 @@ class Mirror:
 
     def __init__(self, store: RunStore, manifest: Manifest) -> None:
         self.store, self.manifest, self.uri = store, manifest, tracking_uri()
-        self.points = {run[0]: point for point in manifest.points for run in point.runs}
         self.experiment_id: str | None = None
         self.known: dict[str, tuple[str, dict[str, str]]] = {}
         """MLflow's id and tags, by our id of the run or of the grid point."""
@@ -74,7 +74,7 @@ class Mirror:
     def finish(self, results: Results) -> None:
         """Mirror all runs, the winners' weights, the parents' means and the report."""
         with self._lock():
-            client, records = MlflowClient(self.uri), self.store.records(self.manifest.run_ids)
+            client, records = MlflowClient(self.uri), self.store.records(results.manifest.run_ids)
             self._sync(client, records)
             for run_id in results.winners["run_id"]:
                 if not self._tag(run_id, _WEIGHTS) and (files := self.store.weight_files(run_id)):
@@ -101,12 +101,13 @@ class Mirror:
 
     def _sync(self, client: MlflowClient, records: dict[str, Record]) -> None:
         self._list_runs(client)
+        points = {run[0]: p for p in self.store.resolved(self.manifest).points for run in p.runs}
         for run_id, record in records.items():
             mirrored = self._tag(run_id, _MIRRORED)
             # A finished run stands, even if another store has trained the same one again.
             stands = self._tag(run_id, _STATUS) == "done"
             if not stands and mirrored != record.finished_at.isoformat():
-                self._log(client, record)
+                self._log(client, record, points[run_id])
 
     def _summarise(self, client: MlflowClient, key: str, records: list[Record]) -> None:
         """Give a parent its children's mean and deviation: by ratio, and plainly at the largest."""
@@ -130,8 +131,8 @@ class Mirror:
     def _log_report(self, client: MlflowClient, results: Results, state: str) -> None:
         from tagray.report.page import write_page
 
-        if (key := f"report-{study_id(self.manifest)}") not in self.known:
-            self._create(client, key, f"Report {study_id(self.manifest)}", {_POINT_ID: key})
+        if (key := f"report-{self.manifest.id}") not in self.known:
+            self._create(client, key, f"Report {self.manifest.id}", {_POINT_ID: key})
         if self._tag(key, _SUMMARY) != state:
             client.log_artifact(self.known[key][0], str(write_page(results)))
             client.set_terminated(self.known[key][0])
@@ -211,8 +212,8 @@ class Mirror:
                 break
         self.listed_at_ms = now
 
-    def _log(self, client: MlflowClient, record: Record) -> None:
-        spec, point = record.spec, self.points[record.spec.run_id]
+    def _log(self, client: MlflowClient, record: Record, point: GridPoint) -> None:
+        spec = record.spec
         if spec.run_id not in self.known:
             parent = self._parent(client, spec, point)
             name = run_name(point, spec)
@@ -230,7 +231,7 @@ class Mirror:
             params=self._params(spec.run_id, spec, seed=spec.seed, ratio=spec.ratio),
             tags=[RunTag(key, value) for key, value in tags.items()],
         )
-        _end(client, mlflow_id, [record], "FINISHED" if record.status == "done" else "FAILED")
+        _end(client, mlflow_id, [record], _STATUSES[record.status])
         # Last, so that a run which a crash left half written is written again.
         self._set_tag(client, spec.run_id, _STATUS, record.status)
         self._set_tag(client, spec.run_id, _MIRRORED, record.finished_at.isoformat())
@@ -264,7 +265,7 @@ class Mirror:
         final = record.scores | record.costs.model_dump(
             exclude={"device", "host"}, exclude_none=True
         )
-        final |= {"epochs": record.epochs, "best_epoch": record.best_epoch}
+        final |= record.model_dump(include={"epochs", "best_epoch"}, exclude_none=True)
         curves = under("curve.", self.store.outputs(record.spec.run_id))
         return [Metric(name, value, at, 0) for name, value in final.items()] + [
             Metric(f"curve/{name}", value, at + epoch, epoch)
@@ -293,7 +294,7 @@ def _end(client: MlflowClient, run: str, records: list[Record], status: str = "F
 
 
 def _point_key(spec: RunSpec) -> str:
-    return digest(spec.graph, spec.model, spec.text, spec.params, spec.split)
+    return digest(spec.graph, spec.model, spec.model_version, spec.text, spec.params, spec.split)
 
 
 def _without_password(text: str) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 
 from tagray.console import console, count
 from tagray.store.cache import StageCache
-from tagray.store.records import GridPoint, TextSetup
-from tagray.sweep.plan import Plan, stages_of
+from tagray.store.records import ENSEMBLE, GridPoint, TextSetup
+from tagray.sweep.plan import Plan
 
 
 def show_plan(plan: Plan, cache: StageCache) -> None:
     pending = plan.pending()
-    planned, left = len(plan.manifest.run_ids), sum(len(trial.runs) for trial in pending)
+    planned, left = plan.work.num_runs, pending.num_runs
     console.print(
         f"Study {plan.manifest.name}: {count(planned, 'run')}, {planned - left:,} stored, "
         f"{left:,} to train",
@@ -21,7 +21,7 @@ def show_plan(plan: Plan, cache: StageCache) -> None:
     rows: dict[str, dict[str, list[GridPoint]]] = defaultdict(lambda: defaultdict(list))
     for point in plan.manifest.points:
         rows[point.dataset][f"{point.model} on {point.text_model}"].append(point)
-    graphs = {trial.graph.name: trial.graph for trial in plan.trials}
+    graphs = {trial.graph.name: trial.graph for trial in plan.work.examples}
     for dataset, methods in rows.items():
         graph, first = graphs[dataset], next(iter(methods.values()))[0]
         _, seeds, ratios = zip(*first.runs, strict=True)
@@ -32,12 +32,12 @@ def show_plan(plan: Plan, cache: StageCache) -> None:
         )
         for method, points in methods.items():
             console.print(f"    {method}: {_axes(points)}")
-    setups = {trial.runs[0].text for trial in plan.trials}
+    setups = {trial.runs[0].text for trial in plan.work.examples}
     for line in sorted({line for text in setups for line in _model_lines(text)}):
         console.print(line)
     for option in _unused_options(plan):
         console.print(f"  {option} has no effect on these methods and features.", style="yellow")
-    if stages := cache.missing(stages_of(pending)):
+    if stages := cache.missing(pending.stages):
         console.print(f"  stages to build: {_listed(stage.title for stage in stages)}")
 
 
@@ -50,11 +50,13 @@ def _model_lines(text: TextSetup) -> list[str]:
 
 
 def _unused_options(plan: Plan) -> list[str]:
-    study, setups = plan.study, {trial.runs[0].text for trial in plan.trials}
+    study, setups = plan.study, {trial.runs[0].text for trial in plan.work.examples}
     unused = {
         "--lm": study.lms and not any(text.lm for text in setups),
         "--writer": study.writer and not any(text.writer for text in setups),
         "--features": study.features and not any(text.features for text in setups),
+        "--searcher": study.searcher and not plan.work.searches,
+        "--scheduler": study.scheduler and not plan.work.searches,
         "--precision": study.precision and not plan.manifest.pins,
         "--max-tokens": study.max_tokens and not plan.manifest.pins,
     }
@@ -62,7 +64,9 @@ def _unused_options(plan: Plan) -> list[str]:
 
 
 def _axes(points: list[GridPoint]) -> str:
-    parts = [
+    if points[0].model == ENSEMBLE:
+        return "a mixture of the rows above"
+    parts = [f"a search of {points[0].undecided} settings"] * bool(points[0].undecided) + [
         f"{kind} {key} {_listed(axes[key] for axes in each if key in axes)}"
         for kind in ("compared", "tuned")
         for each in [[getattr(point, kind) for point in points]]
@@ -72,4 +76,4 @@ def _axes(points: list[GridPoint]) -> str:
 
 
 def _listed(values: Iterable[Any]) -> str:
-    return ", ".join(map(str, dict.fromkeys(values)))
+    return ", ".join(dict.fromkeys(map(str, values)))

@@ -1,45 +1,74 @@
 """From a study to its runs. Every mistake that can be seen beforehand is refused here."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache
-from itertools import product
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from tagray.data.graph import SplitKind, TextGraph
 from tagray.data.load import load_graph
-from tagray.data.splits import Ratio, Supervision, draw_split
+from tagray.data.splits import Ratio
 from tagray.errors import TagrayError
 from tagray.files import cache_root
 from tagray.hashing import digest
+from tagray.limits import MAX_RUNS
 from tagray.lm.checkpoint import Precision
-from tagray.models import find_method
-from tagray.stages.context import Context
-from tagray.store.cache import Stage, StageCache, in_build_order
-from tagray.store.records import GridPoint, Manifest, Metric, RunSpec
+from tagray.models import find_method, method_names
+from tagray.store.cache import Stage, StageCache
+from tagray.store.records import GridPoint, Manifest, Metric
 from tagray.store.runs import RunStore
-from tagray.sweep.axes import MAX_RUNS, Choice, check_axes, choices, for_method
+from tagray.sweep import portfolio
+from tagray.sweep.axes import Axes, Choice, check_axes, choices, for_method
+from tagray.sweep.ensemble import ensemble_point
+from tagray.sweep.rows import Draws, Row, grid_point
+from tagray.sweep.search import Search
+from tagray.sweep.spaces import Space
 from tagray.sweep.study import Study
-from tagray.sweep.text_models import TextModel, TextModels
-from tagray.training import loop
+from tagray.sweep.text_models import TextModels
 from tagray.training.method import Method
 from tagray.training.trial import ExecutorKind, Trial
 
 _FIELD_TYPES: dict[str, Any] = {
     "seeds": Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)],
     "ratios": Annotated[list[Ratio], Field(min_length=1)],
-    "models": Annotated[list[str], Field(min_length=1)],
+    "models": list[str],
     "datasets": Annotated[list[Any], Field(min_length=1)],
     "name": Annotated[str, Field(min_length=1, max_length=200)] | None,
     "max_tokens": Annotated[int, Field(ge=4)] | None,
+    "samples": Annotated[int, Field(ge=1, le=MAX_RUNS)] | None,
+    "portfolio_minutes": Annotated[float, Field(gt=0)] | None,
     "split": SplitKind | None,
     "precision": Precision | None,
     "metric": Metric,
     "executor": ExecutorKind,
 }
+_SETTINGS_CHECKED = 64
+
+
+@dataclass(frozen=True)
+class Work:
+    trials: list[Trial]
+    searches: list[Search]
+
+    def __bool__(self) -> bool:
+        return bool(self.trials or self.searches)
+
+    @property
+    def examples(self) -> list[Trial]:
+        """The trials, and one that stands for each search."""
+        return [*self.trials, *(search.example for search in self.searches)]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for trial in self.examples for stage in trial.inputs.stages]
+
+    @property
+    def num_runs(self) -> int:
+        listed = len({run.run_id for trial in self.trials for run in trial.runs})
+        return listed + sum(search.space.budget for search in self.searches)
 
 
 @dataclass(frozen=True)
@@ -47,73 +76,144 @@ class Plan:
     study: Study
     store: RunStore
     manifest: Manifest
-    trials: list[Trial]
+    work: Work
 
     @property
     def graphs(self) -> list[TextGraph]:
-        return list({trial.graph.key: trial.graph for trial in self.trials}.values())
+        return list({trial.graph.key: trial.graph for trial in self.work.examples}.values())
 
-    def pending(self) -> list[Trial]:
-        """The trials cut down to the runs that are absent or failed."""
-        todo = {run_id for run_id in self.manifest.run_ids if not self.store.is_done(run_id)}
+    def pending(self) -> Work:
+        """The work, cut down to what the store lacks."""
+        todo = {run.run_id for trial in self.work.trials for run in trial.runs}
+        todo -= {run_id for run_id, r in self.store.records(todo).items() if r.status == "done"}
         trials = []
-        for trial in self.trials:
+        for trial in self.work.trials:
             if runs := [run for run in trial.runs if run.run_id in todo]:
                 todo -= {run.run_id for run in runs}  # Two rows may be one run, under two names.
                 trials.append(replace(trial, runs=runs))
-        return trials
-
-
-def stages_of(trials: Sequence[Trial]) -> list[Stage]:
-    return [stage for trial in trials for stage in trial.inputs.stages]
+        return Work(trials, [s for s in self.work.searches if not s.has_ended(self.store)])
 
 
 def plan_study(study: Study) -> Plan:
     study = _validated(study)
-    methods = {name: find_method(name) for name in study.models}
+    names = method_names([*study.models, *portfolio.METHODS * bool(study.portfolio_minutes)])
+    methods = {name: find_method(given) for given, name in names.items()}
     for axes in (study.grid, study.compare, study.ablate):
-        check_axes(axes, methods)
+        check_axes(axes, methods, tuned=axes is study.grid)
     if both := study.grid.keys() & study.compare.keys():
         raise TagrayError(f"{min(both)} cannot be both tuned (--set) and compared (--compare).")
     store = RunStore.at(study.out)
     earlier = {name: pin for m in reversed(store.manifests()) for name, pin in m.pins.items()}
-    text_models = TextModels(study, earlier)
+    planner, validation_shares = _Planner(study, TextModels(study, earlier)), {}
 
-    points: list[GridPoint] = []
-    trials: dict[tuple[str, ...], Trial] = {}
-    validation_shares = {}
-    num_runs = 0
     for graph in _graphs(study):
-        draws = _Draws.of(study, graph)
+        draws, first = Draws.of(study, graph), len(planner.points)
         validation_shares[graph.name] = draws.validation_share
-        for name, method in methods.items():
-            rows = [
-                (choice, text_model)
-                for choice in _choices(study, name, method, graph)
-                for text_model in text_models.of(method, choice.config, graph)
-            ]
-            num_runs += len(rows) * len(draws.seeds) * len(draws.ratios)
-            if num_runs > MAX_RUNS:
-                raise TagrayError(f"A study holds at most {MAX_RUNS:,} runs. Split this one.")
-            for choice, text_model in rows:
-                own = list(_trials(name, method, choice, text_model, draws))
-                points.append(_point(choice, own))
-                for trial in own:  # Points that differ only after training join in one trial.
-                    key = graph.name, name, text_model.label, digest(trial.config, trial.inputs)
-                    before = trials[key].runs if key in trials else []
-                    runs = {run.run_id: run for run in (*before, *trial.runs)}
-                    trials[key] = replace(trial, runs=list(runs.values()))
-    for stage in StageCache(cache_root()).missing(stages_of(list(trials.values()))):
+        for given in study.models:
+            planner.add(names[given], methods[names[given]], draws, study.features)
+        for member in portfolio.members(study, draws) if study.portfolio_minutes else ():
+            name = member.model
+            planner.add(name, methods[name], draws, [member.features], member.settings)
+        if study.ensemble:
+            planner.points.append(ensemble_point(planner.points[first:], study.metric))
+
+    work = Work(list(planner.trials.values()), list(planner.searches.values()))
+    for stage in StageCache(cache_root()).missing(work.stages):
         stage.check()
+    name = study.name or ("portfolio" if study.portfolio_minutes else "+".join(methods))
     manifest = Manifest(
-        name=study.name or "+".join(methods),
+        id=digest(name, study.metric, planner.points)[:8],
+        name=name,
         started_at=datetime.now(UTC),
         metric=study.metric,
-        pins=text_models.pins,
+        pins=planner.text_models.pins,
+        sources={name: method.location for name, method in methods.items() if method.location},
         validation_shares=validation_shares,
-        points=points,
+        points=planner.points,
     )
-    return Plan(study, store, manifest, list(trials.values()))
+    return Plan(study, store, manifest, work)
+
+
+@dataclass
+class _Planner:
+    study: Study
+    text_models: TextModels
+    points: list[GridPoint] = field(default_factory=list)
+    trials: dict[tuple[str, ...], Trial] = field(default_factory=dict)
+    searches: dict[str, Search] = field(default_factory=dict)
+    num_runs: int = 0
+
+    def add(
+        self,
+        name: str,
+        method: type[Method],
+        draws: Draws,
+        features: Sequence[str],
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A method's rows on one graph. `settings` are those of a portfolio's member."""
+        study, settings = self.study, settings or {}
+        defaults = for_method(draws.graph.defaults, name, method) | dict(settings)
+        if study.metric != "accuracy":
+            defaults["stop_on"] = study.metric
+        for space, compared in _axes(study, name, method):
+            found = list(choices(name, method, defaults, space, compared))
+            for choice in islice(found, _SETTINGS_CHECKED):
+                method.check(choice.config, len(draws.graph.classes))
+            is_search = space.varying and (study.searcher or study.scheduler)
+            if is_search:  # One for each row.
+                found = list(choices(name, method, defaults, Space(space.axes, 1), compared))
+            rows = [
+                (choice, Row(name, method, text_model, draws))
+                for choice in found
+                for text_model in self.text_models.of(method, choice.config, draws.graph, features)
+            ]
+            self.num_runs += len(rows) * len(draws.pairs) * (space.budget if is_search else 1)
+            if self.num_runs > MAX_RUNS:
+                raise TagrayError(f"A study holds at most {MAX_RUNS:,} runs. Split this one.")
+            for choice, row in rows:
+                if is_search:
+                    self._add_searches(row, choice, space)
+                else:
+                    shown = {key: getattr(choice.config, key) for key in settings}
+                    self._add_point(row, choice._replace(tuned=shown | choice.tuned))
+
+    def _add_point(self, row: Row, choice: Choice) -> None:
+        own = list(row.trials(choice.config))
+        self.points.append(grid_point(choice, own))
+        for trial in own:  # Points that differ only after training join in one trial.
+            named = trial.graph.name, row.name, row.text_model.label
+            key = *named, digest(trial.config, trial.inputs)
+            before = self.trials[key].runs if key in self.trials else []
+            runs = {run.run_id: run for run in (*before, *trial.runs)}
+            self.trials[key] = replace(trial, runs=list(runs.values()))
+
+    def _add_searches(self, row: Row, choice: Choice, space: Space) -> None:
+        study, fixed, slots = self.study, choice.config.model_dump(), []
+        score = f"val_{study.metric.replace('-', '_')}"
+        space = Space({key: space.axes[key] for key in space.varying}, space.samples)
+        for seed, ratio in row.draws.pairs:
+            own = replace(row, draws=replace(row.draws, seeds=[seed], ratios=[ratio]))
+            search = Search(own, fixed, space, study.searcher, study.scheduler, score)
+            self.searches.setdefault(search.key, search)
+            slots.append((search.key, seed, ratio))
+        search.deciders()  # For its errors.
+        decided = {"tuned": {}, "undecided": space.budget, "runs": slots}
+        self.points.append(grid_point(choice, [search.example]).model_copy(update=decided))
+
+
+def _axes(study: Study, name: str, method: type[Method]) -> Iterator[tuple[Space, Axes]]:
+    """The tuned and the compared axes of the unchanged method, and then of each ablation."""
+    tuned = {**(method.grid if study.tune else {}), **for_method(study.grid, name, method)}
+    compared = for_method(study.compare, name, method)
+    for key in tuned.keys() & compared.keys():
+        del (compared if f"{name}.{key}" in study.grid else tuned)[key]
+    if "encoder" in tuned and not method.location:  # Each text model has its own row.
+        compared["encoder"] = tuned.pop("encoder")
+    yield Space(tuned, study.samples), compared
+    for key, values in for_method(study.ablate, name, method).items():
+        others = {other: tuned[other] for other in tuned if other != key}
+        yield Space(others, study.samples), compared | {key: values}
 
 
 def _validated(study: Study) -> Study:
@@ -124,8 +224,10 @@ def _validated(study: Study) -> Study:
         except ValidationError as error:
             first = error.errors()[0]
             raise TagrayError(f"{name} cannot be {first['input']!r}. {first['msg']}.") from None
-    for name in ("seeds", "ratios", "lms", "features"):
+    for name in ("models", "seeds", "ratios", "lms", "features"):
         values[name] = list(dict.fromkeys(values.get(name, getattr(study, name))))
+    if not study.models and not study.portfolio_minutes:
+        raise TagrayError("Name a method with --model. `tagray models` lists them.")
     return replace(study, **values)
 
 
@@ -137,106 +239,3 @@ def _graphs(study: Study) -> list[TextGraph]:
             graph = replace(graph, name=f"{graph.name} ({place})")
         graphs[graph.name] = graph
     return list(graphs.values())
-
-
-@dataclass(frozen=True)
-class _Draws:
-    split: SplitKind
-    seeds: Sequence[int]
-    ratios: Sequence[Ratio]
-    validation_share: float
-    supervision: Callable[[int, Ratio], Supervision]
-
-    @classmethod
-    def of(cls, study: Study, graph: TextGraph) -> "_Draws":
-        split = study.split or graph.default_split
-        ratios: Sequence[Ratio] = study.ratios
-        if split == "own" and not study.ratios_on_own_split:
-            ratios = ["all"]
-        if len(graph.classes) < 2:
-            raise TagrayError(
-                f"{graph.name} needs labelled nodes of at least two classes, and has "
-                f"{len(graph.classes)}."
-            )
-        # Only a dataset's own splits can differ in size from seed to seed.
-        for seed in study.seeds if split == "own" else study.seeds[:1]:
-            drawn = draw_split(graph, split, seed)
-            for ratio in ratios:
-                drawn.at(ratio)
-
-        @cache
-        def supervision(seed: int, ratio: Ratio) -> Supervision:
-            nodes = draw_split(graph, split, seed).at(ratio)
-            return Supervision.of(graph, nodes.train, nodes.val)
-
-        return cls(split, study.seeds, ratios, len(drawn.val) / drawn.num_labelled, supervision)
-
-
-def _choices(study: Study, name: str, method: type[Method], graph: TextGraph) -> Iterator[Choice]:
-    defaults = for_method(graph.defaults, name, method)
-    if study.metric != "accuracy":
-        defaults["stop_on"] = study.metric
-    tuned = {**(method.grid if study.tune else {}), **for_method(study.grid, name, method)}
-    compared = for_method(study.compare, name, method)
-    for key in tuned.keys() & compared.keys():
-        del (compared if f"{name}.{key}" in study.grid else tuned)[key]
-    yield from choices(name, method, defaults, tuned, compared)
-    for key, values in for_method(study.ablate, name, method).items():
-        others = {other: tuned[other] for other in tuned if other != key}
-        yield from choices(name, method, defaults, others, compared | {key: values})
-
-
-def _trials(
-    name: str, method: type[Method], choice: Choice, text_model: TextModel, draws: _Draws
-) -> Iterator[Trial]:
-    """One trial for each set of stages that the runs read."""
-    config, (label, text, graph) = method.for_training(choice.config), text_model
-    params, dependence = choice.config.model_dump(), method.inputs_depend_on(config)
-    # The inputs hold the encoder's revision. Its name may be a folder's, which can move.
-    named_by = {key: value for key, value in params.items() if key != "encoder"}
-    all_draws = list(product(draws.ratios, draws.seeds))
-    groups = {
-        "graph": [all_draws],
-        "seed": [[(ratio, seed) for ratio in draws.ratios] for seed in draws.seeds],
-        "split": [[draw] for draw in all_draws],
-    }
-    for group in groups[dependence]:
-        ratio, seed = group[0]
-        context = Context(graph.unlabelled, text)
-        context = context.of_run(dependence, seed, draws.supervision(seed, ratio))
-        inputs = method.inputs(config, context)
-        point = digest(name, method.version, loop.VERSION, named_by, graph, inputs, draws.split)
-        runs = [
-            RunSpec(
-                run_id=digest(point, seed, ratio),
-                dataset=graph.name,
-                graph=graph.key,
-                model=name,
-                model_version=method.version,
-                text_model=label,
-                text=text,
-                params=params,
-                split=draws.split,
-                seed=seed,
-                ratio=ratio,
-            )
-            for ratio, seed in group
-        ]
-        yield Trial(method, config, graph, inputs, runs)
-
-
-def _point(choice: Choice, trials: list[Trial]) -> GridPoint:
-    trial, first = trials[0], trials[0].runs[0]
-    per_graph = trial.method.inputs_depend_on(trial.config) == "graph"
-    shared = [s.title for s in in_build_order(trial.inputs.stages) if s.trains and per_graph]
-    return GridPoint(
-        dataset=first.dataset,
-        graph=first.graph,
-        model=first.model,
-        text_model=first.text_model,
-        split=first.split,
-        compared=choice.compared,
-        tuned=choice.tuned,
-        shared_stage=shared[0] if shared else None,
-        runs=[(run.run_id, run.seed, run.ratio) for trial in trials for run in trial.runs],
-    )

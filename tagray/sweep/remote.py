@@ -20,7 +20,7 @@ from tagray.hashing import digest, fields_of
 from tagray.slurm import sweeps
 from tagray.slurm.schedulers import SMALLER_JOB, scheduler_of
 from tagray.slurm.state import ClusterState, user_home
-from tagray.store.runs import study_id
+from tagray.sweep.searchers import is_tune_object, packed, unpacked
 from tagray.sweep.study import Study
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def run_on_cluster(cluster: ClusterState, plan: "Plan", prepare: bool) -> None:
     cluster.require_same_python()
     about = {
         "name": plan.manifest.name,
-        "study": study_id(plan.manifest),
+        "study": plan.manifest.id,
         "out": str(plan.store.root),
     }
     sweep = digest(about, prepare)[:8]
@@ -122,7 +122,7 @@ def _submit(
             write_graph(graph, folder)
             source = {"saved": folder}
         datasets.append(source)
-    declared = json.dumps(fields_of(replace(study, datasets=datasets)), default=str)
+    declared = json.dumps(fields_of(replace(study, datasets=datasets)), default=_as_json)
     cluster.write(f"sweeps/{sweep}/study", json.loads(declared))
     environment = {k: v for k, v in os.environ.items() if k.startswith(("MLFLOW_", "TAGRAY_"))}
     environment |= {"HOME": str(user_home()), "TAGRAY_CACHE": str(cache_root())}
@@ -130,6 +130,14 @@ def _submit(
     arguments = ["-m", __name__, cluster.name, sweep, *(["--prepare"] * prepare)]
     call = {"arguments": arguments, "folder": str(Path.cwd()), "environment": environment}
     sweeps.request(cluster, sweep, about, call)
+
+
+def _as_json(value: Any) -> Any:
+    return {"tune": packed(value)} if is_tune_object(value) else str(value)
+
+
+def _from_json(entry: dict[str, Any]) -> Any:
+    return unpacked(entry["tune"]) if entry.keys() == {"tune"} else entry
 
 
 def _follow(cluster: ClusterState, sweep: str) -> int:
@@ -168,6 +176,7 @@ def _main(name: str, sweep: str, *flags: str) -> None:
     from tagray.sweep.driver import work_here
 
     declared = ClusterState.named(name).read(f"sweeps/{sweep}/study")
+    declared = json.loads(json.dumps(declared), object_hook=_from_json)
     declared["datasets"] = [
         read_graph(Path(source["saved"])) if isinstance(source, dict) else source
         for source in declared["datasets"]

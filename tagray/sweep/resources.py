@@ -29,7 +29,7 @@ def trial_resources(
 
     Cores go by the runs planned, not by those left, since the number of threads affects rounding.
     """
-    input_bytes = sum(cache[stage].size_bytes() for stage in trial.inputs.stages)
+    input_bytes = sum(cache[s].size_bytes() for s in trial.inputs.stages if cache.has(s))
     # Beside a model's weights go their gradients, Adam's moments and the activations.
     model_bytes = 2 * trial.inputs.lm.weight_bytes() + _GIB if trial.inputs.lm else 0
     memory = min(_GIB // 2 + input_bytes + model_bytes, machines.node_memory)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tagray.models import method_names
+from tagray.sweep.spaces import is_domain
+
 if TYPE_CHECKING:
     from tagray.data.graph import SplitKind
     from tagray.data.splits import Ratio
@@ -25,7 +28,8 @@ class Study:
     may stand for a list of one.
     """
 
-    models: Sequence[str]
+    models: Sequence[str] = ()
+    """Names, or `FILE.py:Class`."""
     name: str | None = None
     datasets: Sequence[Any] = ("scipy",)
     """Names, paths, or whatever `tagray.load_graph` takes."""
@@ -38,11 +42,20 @@ class Study:
     ratios: "Sequence[Ratio]" = ("all",)
     split: "SplitKind | None" = None
     grid: Mapping[str, Any] = field(default_factory=dict)
-    """Tuned axes, as `--set` gives them."""
+    """Tuned axes, as `--set` gives them: lists, or Tune's search spaces."""
     compare: Mapping[str, Any] = field(default_factory=dict)
     ablate: Mapping[str, Any] = field(default_factory=dict)
     """Changes that each get a row of their own, beside the unchanged method's."""
     tune: bool = False
+    samples: int | None = None
+    """The most settings that a row tries. Default: a whole grid, or 20 from a range."""
+    searcher: Any = None
+    """A Tune Searcher, or the name optuna."""
+    scheduler: Any = None
+    """Tune's ASHAScheduler, or the name asha."""
+    portfolio_minutes: float | None = None
+    """Adds as many of the portfolio's members as are expected to fit in this time."""
+    ensemble: bool = False
     metric: "Metric" = "accuracy"
     executor: "ExecutorKind" = "auto"
     out: str | Path = "results"
@@ -53,7 +66,7 @@ class Study:
         for name in _LISTS:
             object.__setattr__(self, name, _listed(getattr(self, name)))
         for name in _AXES:
-            axes = {key: _listed(values) for key, values in getattr(self, name).items()}
+            axes = {key: _axis(values) for key, values in getattr(self, name).items()}
             object.__setattr__(self, name, axes)
 
     def run(self) -> "Results":
@@ -73,9 +86,11 @@ class Study:
         study = replace(self, **options)
         given = {axis for name in _AXES for axis in options.get(name, {})}
 
+        names = method_names(study.models).values()
+
         def stands(axis: str) -> bool:
             owner, _, key = axis.rpartition(".")
-            return axis not in given and key not in given and owner in ("", *study.models)
+            return axis not in given and key not in given and (owner in names or not owner)
 
         def merged(name: str) -> Any:
             kept = {axis: values for axis, values in getattr(self, name).items() if stands(axis)}
@@ -86,6 +101,12 @@ class Study:
             **{name: merged(name) for name in _AXES},
             ratios_on_own_split=self.ratios_on_own_split or "ratios" in options,
         )
+
+
+def _axis(value: Any) -> Any:
+    if isinstance(value, dict) and "grid_search" in value:
+        value = value["grid_search"]
+    return value if is_domain(value) else _listed(value)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """From `--lm`, `--features`, `--writer` and `encoder` to pinned models and the names of rows."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
@@ -41,15 +41,15 @@ class TextModels:
         """What each short label stands for."""
 
     def of(
-        self, method: type[Method], config: TrainConfig, graph: TextGraph
+        self, method: type[Method], config: TrainConfig, graph: TextGraph, kinds: Sequence[str]
     ) -> Iterator[TextModel]:
-        """One for each of the study's `--features` and `--lm` that the method takes."""
+        """One for each kind of features and each of the study's `--lm` that the method takes."""
         study, reads = self.study, method.reads
         has_writer = reads.writer and study.writer
         replaced = reads.lm == "any" and method.encoder_name(config, None)
         needs_lm = (reads.lm and not replaced) or (reads.writer and not has_writer)
         for features, lm in product(
-            (study.features or [reads.features]) if reads.features else [None],
+            (kinds or [reads.features]) if reads.features else [None],
             (study.lms or [DEFAULT_LM]) if needs_lm else [None],
         ):
             yield self._resolved(method, config, graph, features and str(features), lm)

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -18,8 +18,9 @@ from tagray.store.cache import StageCache
 from tagray.store.records import RunSpec
 from tagray.store.runs import RunStore
 from tagray.sweep.cluster import Machines, check_gpu
-from tagray.sweep.plan import Plan
+from tagray.sweep.plan import Plan, Work
 from tagray.sweep.resources import trial_resources
+from tagray.sweep.search import Search
 from tagray.training.trial import ExecutorKind, Trial, run_trial
 
 _TUNE_SWITCHES = {
@@ -37,14 +38,14 @@ OnRuns = Callable[[list[str]], None]
 class Sweep:
     """What every trainable needs. It travels once, through Ray's object store."""
 
-    trials: Sequence[Trial]
+    jobs: Sequence[Trial | Search]
     cache: StageCache
     store: RunStore
     executor: ExecutorKind
 
 
 class GridPointTrainable(tune.Trainable):
-    """Each step trains and stores one run, or one stack of runs, of a grid point."""
+    """Each step trains and stores one run, or one stack of runs, of a grid point or a search."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -58,17 +59,17 @@ class GridPointTrainable(tune.Trainable):
         """Lets Tune keep the actor, which would otherwise spend seconds on imports per trial."""
         point, sweep = new_config["point"], self.sweep
         torch.set_num_threads(int(point["resources"]["CPU"]))
-        trial = sweep.trials[point["number"]]
-        # After a worker's death, some of the trial's runs may have ended already.
-        left = [run for run in trial.runs if not sweep.store.record(run.run_id)]
-        trial, self.runs_left = replace(trial, runs=left), len(left)
-        self.groups = run_trial(trial, sweep.cache, sweep.store, sweep.executor, check_gpu)
+        job, cache, store = sweep.jobs[point["number"]], sweep.cache, sweep.store
+        self.steps: Iterator[object]
+        if isinstance(job, Search):
+            self.steps = job.steps(cache, store, check_gpu)
+        else:  # After a worker's death, some of the trial's runs may have ended already.
+            left = replace(job, runs=[run for run in job.runs if not store.record(run.run_id)])
+            self.steps = run_trial(left, cache, store, sweep.executor, check_gpu)
         return True
 
     def step(self) -> dict[str, Any]:
-        if self.runs_left:
-            self.runs_left -= len(next(self.groups))
-        return {"done": not self.runs_left}
+        return {"done": next(self.steps, None) is None}
 
 
 class Tuning(tune.Callback):
@@ -77,12 +78,15 @@ class Tuning(tune.Callback):
     def __init__(self, plan: Plan, cache: StageCache, machines: Machines, on_runs: OnRuns) -> None:
         self.plan, self.cache, self.machines, self.on_runs = plan, cache, machines, on_runs
         self.crashes: Counter[tuple[str, int]] = Counter()
+        self.reported: set[str] = set()
 
-    def train(self, trials: Sequence[Trial]) -> None:
-        if trials:
-            self.trials = _scheduled(trials, self.machines.gpus or self.machines.cpus)
-            self.waiting = [list(trial.runs) for trial in self.trials]
-            self.plan.store.forget_failures(run.run_id for runs in self.waiting for run in runs)
+    def train(self, work: Work) -> None:
+        store, workers = self.plan.store, self.machines.gpus or self.machines.cpus
+        store.forget((r.run_id for trial in work.trials for r in trial.runs), "failed", "pruned")
+        for search in work.searches:
+            store.forget((each.run_id for each in store.decided(search.key).tried), "failed")
+        self.jobs: list[Trial | Search] = [*work.searches, *_scheduled(work.trials, workers)]
+        if self.jobs:
             self._fit()
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, *_: Any, **__: Any) -> None:
@@ -103,15 +107,16 @@ class Tuning(tune.Callback):
 
     def _still_waiting(self, trial: Any) -> list[RunSpec]:
         """The trial's runs that have no record. Those that have just got one are reported."""
-        number = trial.config["point"]["number"]
-        ended = self.plan.store.records(run.run_id for run in self.waiting[number])
+        job, store = self.jobs[trial.config["point"]["number"]], self.plan.store
+        runs = job.runs(store) if isinstance(job, Search) else job.runs
+        ended = store.records(run.run_id for run in runs if run.run_id not in self.reported)
+        self.reported.update(ended)
         self.on_runs(list(ended))
-        self.waiting[number] = [run for run in self.waiting[number] if run.run_id not in ended]
-        return self.waiting[number]
+        return [run for run in runs if run.run_id not in self.reported]
 
     def _fit(self) -> None:
         plan = self.plan
-        planned_runs = len(plan.manifest.run_ids)
+        planned_runs = plan.work.num_runs
         # The grid lists its points, since a product of axes cannot leave out finished ones.
         points = [
             {
@@ -119,9 +124,10 @@ class Tuning(tune.Callback):
                 "params": trial.config.model_dump(),
                 "resources": trial_resources(trial, self.machines, self.cache, planned_runs),
             }
-            for number, trial in enumerate(self.trials)
+            for number, job in enumerate(self.jobs)
+            for trial in [job.example if isinstance(job, Search) else job]
         ]
-        sweep = ray.put(Sweep(self.trials, self.cache, plan.store, plan.study.executor))
+        sweep = ray.put(Sweep(self.jobs, self.cache, plan.store, plan.study.executor))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         with (
             tempfile.TemporaryDirectory(prefix=".tune-", dir=plan.store.root) as scratch,
@@ -149,7 +155,7 @@ class Tuning(tune.Callback):
 
 def _scheduled(trials: Sequence[Trial], workers: int) -> list[Trial]:
     """Enough trials to keep every worker busy, the smallest batches (the slowest) first."""
-    parts = -(-workers // len(trials))
+    parts = -(-workers // max(1, len(trials)))
     cut = [
         replace(trial, runs=[run for fit in trial.fits[i::parts] for run in fit])
         for trial in trials

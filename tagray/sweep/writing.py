@@ -8,7 +8,7 @@ from tagray.lm.endpoint import Ask
 from tagray.report.export import write_table
 from tagray.stages.writing import Writing
 from tagray.store.cache import Stage, StageCache, in_build_order
-from tagray.sweep.plan import Plan, stages_of
+from tagray.sweep.plan import Plan
 
 
 def show_estimates(stages: Sequence[Stage], cache: StageCache) -> None:
@@ -27,7 +27,7 @@ def ask_endpoints(stages: Sequence[Stage], cache: StageCache) -> bool:
 
 
 def export_texts(plan: Plan, cache: StageCache) -> None:
-    for stage in in_build_order(stages_of(plan.trials)):
+    for stage in in_build_order(plan.work.stages):
         if isinstance(stage, Writing) and cache.has(stage):
             texts, (graph, table) = cache[stage].read_texts(), stage.subjects(cache)
             name = re.sub(r"[^\w.-]+", "-", graph.name)

@@ -1,6 +1,6 @@
 """The training loop of every method, whichever executor runs its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,10 @@ VERSION = 1
 """Part of every run's id. Raise it when the golden losses in the tests change."""
 
 
+Prunes = Callable[[History], bool]
+"""Given the scores of each epoch so far, whether a search gives up on the run."""
+
+
 @dataclass(frozen=True)
 class Fit:
     """One run at its best epoch."""
@@ -30,6 +34,7 @@ class Fit:
     """train_loss and each validation score, an entry per epoch."""
     best_epoch: int
     diverged: bool
+    pruned: bool
 
 
 class EarlyStopper:
@@ -81,7 +86,7 @@ class EarlyStopper:
 
     def curves(self, run: int) -> dict[str, np.ndarray]:
         epochs = self.history[: int(self.epochs[run])]
-        return {k: torch.stack([e[k][run] for e in epochs]).cpu().numpy() for k in epochs[0]}
+        return {k: torch.stack([e[k] for e in epochs])[:, run].cpu().numpy() for k in epochs[0]}
 
 
 def fit(
@@ -89,14 +94,18 @@ def fit(
     val_nodes: np.ndarray,
     val_labels: np.ndarray,
     checkpoints: Checkpointer | None = None,
+    prunes: Prunes | None = None,
 ) -> list[Fit]:
     """Train until each run has stopped, and leave it at its best. val_*: [runs, count]."""
     stopper = EarlyStopper(executor, val_nodes, val_labels)
     if checkpoints:
         checkpoints.attach(executor, stopper.history, stopper.state)
-    for epoch in range(len(stopper.history), executor.model.config.epochs):
+    epochs, pruned = executor.model.config.epochs, False
+    for epoch in range(len(stopper.history), epochs):
         stopper.update(executor.train_epoch(epoch))
-        if not stopper.running.any():
+        if epoch + 1 == epochs or not stopper.running.any():
+            break
+        if pruned := bool(prunes and prunes(stopper.history)):
             break
         executor.after_step()
     stopper.restore_best()
@@ -106,6 +115,7 @@ def fit(
             curves=stopper.curves(run),
             best_epoch=int(stopper.best_epoch[run]),
             diverged=bool(stopper.diverged[run]),
+            pruned=pruned,
         )
         for run in range(len(val_nodes))
     ]

@@ -82,6 +82,8 @@ class Method(nn.Module):
     """AdamW if true, or else Adam with an L2 penalty."""
     after_training: ClassVar[tuple[str, ...]] = ()
     """Parameters that only `read_out` uses. Runs that differ in no other are trained once."""
+    location: ClassVar[str | None] = None
+    """`FILE.py:Class`, for a user's method."""
 
     hops: int = 0
     """How far from a node its output looks, which is the number of `batch.blocks`."""
@@ -89,6 +91,10 @@ class Method(nn.Module):
     def __init__(self, config: Any, sizes: Sizes) -> None:
         super().__init__()
         self.config = config
+
+    @classmethod
+    def check(cls, config: Any, num_classes: int) -> None:
+        """Refuse, while the study is planned, settings that could not be trained."""
 
     # What it reads
 

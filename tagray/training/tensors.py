@@ -95,6 +95,11 @@ class GraphTensors:
     def adjacency(self) -> SparseMatrix:
         return SparseMatrix(self.arcs, torch.ones_like(self.arcs.columns, dtype=self.dtype))
 
+    @cached_property
+    def edge_index(self) -> Tensor:
+        """[2, arcs], as PyG's layers take them."""
+        return torch.stack([self.arcs.columns, self.arcs.rows])
+
     def _get(self, folder: StageFolder, name: str) -> Tensor:
         tensor = torch.from_numpy(folder[name])
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)

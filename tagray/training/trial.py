@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -72,6 +72,7 @@ def run_trial(
     store: RunStore,
     executor: ExecutorKind = "auto",
     check: Callable[[], None] = lambda: None,
+    prunes: loop.Prunes | None = None,
 ) -> Iterator[Sequence[RunSpec]]:
     """Yield the trial's runs, a group at a time, once their records are stored.
 
@@ -79,7 +80,7 @@ def run_trial(
     """
     try:
         check()
-        trainer = Trainer(trial, cache, executor)
+        trainer = Trainer(trial, cache, executor, prunes)
     except Exception as error:
         store.add_failures(trial.runs, error)
         yield trial.runs
@@ -92,8 +93,14 @@ def run_trial(
 class Trainer:
     """Fits a trial's runs on this process's device."""
 
-    def __init__(self, trial: Trial, cache: StageCache, executor: ExecutorKind = "auto") -> None:
-        self.trial, device = trial, default_device()
+    def __init__(
+        self,
+        trial: Trial,
+        cache: StageCache,
+        executor: ExecutorKind = "auto",
+        prunes: loop.Prunes | None = None,
+    ) -> None:
+        self.trial, self.prunes, device = trial, prunes, default_device()
         wanted = executor == "stacked" or (executor == "auto" and device.type == "cuda")
         self.stacked = wanted and trial.method.can_stack(trial.config)
         # Sparse rows have no fixed shape, which the mini-batches of a stack need.
@@ -154,7 +161,7 @@ class Trainer:
             [self.schedule(group[0], s.train) for group, s in zip(groups, splits, strict=True)]
         )
         val = np.stack([split.val for split in splits])
-        fits = loop.fit(executor, val, self.trial.graph.labels[val], checkpoints)
+        fits = loop.fit(executor, val, self.trial.graph.labels[val], checkpoints, self.prunes)
         training_s = (time.perf_counter() - started) / len(groups)
 
         @cache
@@ -168,7 +175,9 @@ class Trainer:
         for place, (group, split, best) in enumerate(zip(groups, splits, fits, strict=True)):
             plain = None
             for run in sorted(group, key=has_read_out, reverse=True):
-                if has_read_out(run):
+                if best.pruned:
+                    outputs, inference_s = dict[str, np.ndarray](), 0.0
+                elif has_read_out(run):
                     outputs, inference_s = self.read_out(run, best.weights)
                     plain = outputs.pop("plain_logits", plain)
                 elif plain is None:
@@ -202,7 +211,16 @@ class Trainer:
 
     def _store(self, store: RunStore, outcome: Outcome) -> None:
         run, split, best, outputs, costs = outcome
-        logits, epochs = torch.from_numpy(outputs["logits"]), len(best.curves["train_loss"])
+        curves = {f"curve.{name}": curve for name, curve in best.curves.items()}
+        epochs = len(best.curves["train_loss"])
+        ended = partial(Record, spec=run, epochs=epochs, best_epoch=best.best_epoch, costs=costs)
+        if best.pruned:
+            at_best = {name: curve[best.best_epoch - 1] for name, curve in best.curves.items()}
+            del at_best["train_loss"]
+            if not store.is_done(run.run_id):  # Another sweep may have finished it meanwhile.
+                store.add_run(ended(status="pruned", scores=at_best), curves)
+            return
+        logits = torch.from_numpy(outputs["logits"])
         if best.diverged or not logits.isfinite().all():
             store.add_failures([run], f"Diverged: the loss was not finite in epoch {epochs}")
             return
@@ -218,18 +236,11 @@ class Trainer:
         if notes:
             write_table(pd.DataFrame({"id": graph.ids} | notes), store.notes_file(run.run_id))
         store.add_run(
-            Record(
-                spec=run,
-                status="done",
-                scores=results,
-                epochs=epochs,
-                best_epoch=best.best_epoch,
-                costs=costs,
-            ),
+            ended(status="done", scores=results),
             outputs={
                 "probabilities": logits.softmax(-1).numpy(),
                 **{part: getattr(split, part) for part in ("train", "val", "test")},
-                **{f"curve.{name}": curve for name, curve in best.curves.items()},
+                **curves,
             },
             weights=self.saved(best),
             fitted=self.fitted,

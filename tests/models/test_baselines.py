@@ -27,7 +27,7 @@ from tagray.models.tape import Guesses
 from tagray.stages.adjacency import Adjacency
 from tagray.stages.writing import GivenRelations
 from tagray.store.cache import in_build_order
-from tagray.sweep.plan import plan_study, stages_of
+from tagray.sweep.plan import plan_study
 from tagray.training.batch import Batch
 from tagray.training.loop import new_executor, new_model
 from tagray.training.trained import Trained
@@ -50,12 +50,12 @@ def after_an_epoch(study):
 
 
 def trainings(study):
-    stages = in_build_order(stages_of(plan_study(study).trials))
+    stages = in_build_order(plan_study(study).work.stages)
     return [stage for stage in stages if isinstance(stage, Trained)]
 
 
 def test_there_are_21_methods():
-    assert len(REGISTRY) == 21
+    assert len(REGISTRY) == 24
 
 
 @pytest.mark.parametrize("kind", ["bert", "deberta"])

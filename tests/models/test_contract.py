@@ -17,6 +17,9 @@ pytestmark = pytest.mark.parametrize("model", REGISTRY)
 # (loop version, method version, training loss in epoch 3). Where the loss changes, stored runs no
 # longer match the code: raise the version of whichever changed, then the figure.
 GOLDEN = {
+    "appnp": (1, 1, 1.04841),
+    "gprgnn": (1, 1, 1.03861),
+    "sign": (1, 1, 1.01312),
     "bert": (1, 1, 0.73356),
     "sbert": (1, 1, 0.68633),
     "deberta": (1, 1, 0.73356),
@@ -72,8 +75,8 @@ def test_labels_outside_training_and_validation_change_no_prediction(model, lm):
 def test_resumes_and_extends(model, lm):
     study = small_study(model, lm)
     train_here(study)
-    assert plan_study(study).pending() == []
-    [trial] = plan_study(replace(study, seeds=[0, 7])).pending()
+    assert plan_study(study).pending().trials == []
+    [trial] = plan_study(replace(study, seeds=[0, 7])).pending().trials
     assert [run.seed for run in trial.runs] == [7]
 
 

@@ -35,9 +35,9 @@ def test_only_the_layers_used_are_cached(lm, empty_cache):
 def test_the_authors_layers_scale_to_the_depth(lm, encoder):
     deep = type("Model", (), {"depth": 32})
     assert _layers(None, deep) == [0, 5, 10, 15, 20, 25, 32]
-    assert list(plan_study(small_study("engine", lm, lms=[encoder])).trials[0].inputs.nodes) == [
-        *("x0", "x1", "x2")
-    ]
+    assert list(
+        plan_study(small_study("engine", lm, lms=[encoder])).work.trials[0].inputs.nodes
+    ) == [*("x0", "x1", "x2")]
     with pytest.raises(TagrayError, match=r"layer 5, but those of tiny-llama go from 0 .* to 2"):
         plan_study(small_study("engine", lm, settings={"lm_layers": "0+5"}))
 

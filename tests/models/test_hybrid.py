@@ -62,7 +62,7 @@ def test_a_switch_changes_the_model_and_leaves_no_idle_weights(lm, off):
 def test_an_ablation_changes_one_thing_a_row(lm):
     points = plan_study(small_study("hybrid", lm, ablate=dict.fromkeys(SWITCHES, False))).manifest
     assert [p.compared for p in points.points] == [{}, *({name: False} for name in SWITCHES)]
-    [trial] = plan_study(small_study("hybrid", lm, ablate={"gate": True})).pending()
+    [trial] = plan_study(small_study("hybrid", lm, ablate={"gate": True})).pending().trials
     assert len(trial.runs) == 1  # Two rows, of one run.
     with pytest.raises(TagrayError, match="no head is left"):
         plan_study(small_study("hybrid", lm, settings=dict.fromkeys(SWITCHES[5:], False)))
@@ -70,7 +70,7 @@ def test_an_ablation_changes_one_thing_a_row(lm):
 
 def test_class_descriptions_reach_the_label_tokens(lm):
     graph = replace(toy_graph(), class_descriptions=("wing nest", "", ""))
-    [trial] = plan_study(small_study("hybrid", lm, graph)).trials
+    [trial] = plan_study(small_study("hybrid", lm, graph)).work.trials
     assert trial.inputs.tables["labels"].texts[:2] == (
         "This node belongs to category: birds (wing nest).",
         "This node belongs to category: boats.",

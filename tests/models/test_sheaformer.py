@@ -14,7 +14,7 @@ from tagray.training.loop import new_executor, new_model
 
 
 def pretrainings(study):
-    return {trial.inputs.pretrained.key for trial in plan_study(study).trials}
+    return {trial.inputs.pretrained.key for trial in plan_study(study).work.trials}
 
 
 def test_one_pretraining_serves_the_grid_unless_asked_otherwise(lm):
@@ -91,7 +91,7 @@ def test_without_edge_text_or_a_prompt_none_is_written_or_read(lm, model_work, e
 
 def test_a_prompt_is_a_name_or_the_users_own_text(lm):
     axes = parse_axes([r'prompt=topic,"Is {this} {node}, then,\n{classes}?"'])
-    trials = plan_study(small_study("sheaformer", lm, compare=axes)).trials
+    trials = plan_study(small_study("sheaformer", lm, compare=axes)).work.trials
     assert [trial.inputs.pretrained.states.task.prompt for trial in trials] == [
         "\nIn one word, the topic of this document is",
         "Is {this} document, then,\nbirds, boats, bread?",

@@ -15,7 +15,7 @@ from tagray.report.export import to_csv
 from tagray.report.results import Results
 from tagray.report.splits import split_table
 from tagray.store.records import Record
-from tagray.store.runs import RunStore, study_id
+from tagray.store.runs import RunStore
 from tagray.sweep.plan import plan_study
 
 
@@ -26,7 +26,7 @@ def scored(scores, **fields):
     )
     plan = plan_study(study)
     plan.store.add_study(plan.manifest, plan.graphs)
-    for run in (run for trial in plan.trials for run in trial.runs):
+    for run in (run for trial in plan.work.trials for run in trial.runs):
         if (pair := scores.get((run.params["lr"], run.seed))) == "failed":
             plan.store.add_failures([run], "Diverged")
         elif pair:
@@ -77,14 +77,14 @@ def test_starting_a_name_again_keeps_the_earlier_study():
     first, second = scored(SCORES).manifest, scored(SCORES, grid={"lr": [1]}).manifest
     store = RunStore.existing("results")
     assert store.studies("mlp") == [second, first]
-    assert store.studies(study_id(first)) == [first]
+    assert store.studies(first.id) == [first]
 
 
 def test_a_damaged_record_is_trained_again_and_a_newer_store_is_refused(lm):
     results, store = train_here(study := small_study("mlp", lm))
     path = store.record_file(results.runs["run_id"][0])
     path.write_bytes(path.read_bytes()[:-9])
-    assert len(plan_study(study).pending()) == 1
+    assert len(plan_study(study).pending().trials) == 1
     Path("results/tagray-store.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(TagrayError, match="format 2"):
         plan_study(study)

@@ -12,7 +12,7 @@ from tagray.lm.generate import Generate
 from tagray.stages.text import NodeStates
 from tagray.stages.words import Vocabulary, WordFeatures
 from tagray.store.cache import in_build_order
-from tagray.sweep.plan import plan_study, stages_of
+from tagray.sweep.plan import plan_study
 
 
 def variations(value):
@@ -44,7 +44,7 @@ def test_changing_any_input_of_a_stage_changes_its_key(lm):
         small_study("sheaformer", lm, replace(graph, edge_texts=["y"] * len(graph.edges))),
         small_study("gcn", lm, graph, features=["tfidf", "given", lm]),
     ]
-    stages = in_build_order(s for study in studies for s in stages_of(plan_study(study).trials))
+    stages = in_build_order(s for study in studies for s in plan_study(study).work.stages)
     assert len({type(stage) for stage in stages}) == 12
     for stage in stages:
         for path, changed in variations(stage):
@@ -63,7 +63,7 @@ def test_a_new_version_of_the_models_code_changes_the_runs(lm, part, monkeypatch
 
 def test_labels_reach_no_key_of_a_label_free_stage(lm):
     def keys(graph):
-        return [s.key for s in stages_of(plan_study(small_study("sheaformer", lm, graph)).trials)]
+        return [s.key for s in plan_study(small_study("sheaformer", lm, graph)).work.stages]
 
     assert keys(toy_graph()) == keys(with_labels(toy_graph(), [0, 1], [2, -1]))
 

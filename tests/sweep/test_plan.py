@@ -32,7 +32,7 @@ def test_axes_apply_to_the_methods_that_have_them(lm):
         ("sheaformer", {"fanout": None}, {}),
         ("sheaformer", {"fanout": 5}, {}),
     ]
-    configs = [trial.config for trial in plan_study(study).trials]
+    configs = [trial.config for trial in plan_study(study).work.trials]
     assert (configs[0].hidden, configs[-1].lr) == (8, 0.3)
 
 
@@ -59,14 +59,14 @@ def test_a_scripts_ratios_do_not_apply_to_an_own_split():
     )
 
     def ratios(**options):
-        return [run.ratio for run in plan_study(declared.overridden(**options)).trials[0].runs]
+        return [run.ratio for run in plan_study(declared.overridden(**options)).work.trials[0].runs]
 
     assert (ratios(), ratios(ratios=[0.2]), ratios(split="random")) == (["all"], [0.2], [0.1, 0.6])
 
 
 def test_small_sizes_belong_to_the_built_in_graph_alone(lm):
     def sizes(dataset):
-        [trial] = plan_study(Study(models="sheaformer", datasets=dataset, lms=lm)).trials
+        [trial] = plan_study(Study(models="sheaformer", datasets=dataset, lms=lm)).work.trials
         return trial.runs[0].text.max_tokens, trial.config.relation_tokens, trial.config.epochs
 
     assert (sizes("scipy"), sizes(toy_graph())) == ((48, 16, 30), (512, 50, 100))
@@ -92,7 +92,7 @@ def test_another_machine_keeps_the_stores_precision(lm, monkeypatch):
     study = small_study("mlp", lm, features=lm)
     train_here(study)
     monkeypatch.setattr(text_models, "native_precision", lambda: "bf16")
-    assert plan_study(study).pending() == []
+    assert plan_study(study).pending().trials == []
     assert ids(replace(study, out="fresh")) != ids(study)
 
 

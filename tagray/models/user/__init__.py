@@ -1,0 +1,1 @@
+"""Methods that users write: `--model FILE.py:Class`."""
