@@ -9,6 +9,10 @@ class TagrayError(Exception):
     """A mistake in a study or its inputs. The message names the place, the rule and the fix."""
 
 
+class DiskFull(TagrayError):
+    """Ends a sweep, since no later run could be stored either."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> TagrayError:
     """The error for a name that does not exist, with its near matches or else every choice."""
     by_lower_case = {choice.lower(): choice for choice in sorted(known)}

@@ -1,29 +1,43 @@
 """Writes that leave either the whole result or nothing, and other work on files."""
 
+import errno
 import hashlib
+import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
+
+from tagray.errors import DiskFull
+
+_SIZES = ".sizes.json"
+_ABANDONED_AFTER_S = 24 * 3600
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, and move it to `path` once it is on disk.
 
-    A file replaces an older one. Folders are named by their content, so the first one stays.
+    A file replaces an older one. Folders are named by their content, so the first one stays
+    unless it is damaged.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch_folder = path.with_name(f".partial-{uuid.uuid4().hex}")
-    scratch_folder.mkdir()
     scratch = scratch_folder / path.name
     try:
+        scratch_folder.mkdir(parents=True)
         yield scratch
+        if scratch.is_dir():
+            sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
+            (scratch / _SIZES).write_text(json.dumps(sizes))
+            if path.exists() and not is_whole(path):
+                discard(path)
         for written in scratch_folder.rglob("*"):
             if written.is_file():
                 with written.open("rb") as file:
@@ -33,15 +47,67 @@ def atomic(path: Path) -> Iterator[Path]:
         except OSError:
             if not (scratch.is_dir() and path.is_dir()):
                 raise
+    except OSError as error:
+        if _is_full(error, path):
+            raise DiskFull(
+                f"There is no room left for {path}. Finished work is kept. Free some space, as "
+                "with `tagray cache --prune`, and the same command continues."
+            ) from None
+        raise
     finally:
         shutil.rmtree(scratch_folder, ignore_errors=True)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    content = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+def _is_full(error: OSError, path: Path) -> bool:
+    if error.errno is None:  # NumPy reports only that it wrote too little.
+        return shutil.disk_usage(path.parent).free < 1 << 20
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a folder that `atomic` wrote still has each of its files, at its size."""
+    try:
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def discard(path: Path) -> None:
+    """Delete a file or a folder, which is never seen half deleted."""
+    with suppress(FileNotFoundError):
+        gone = path.rename(path.with_name(f".partial-{uuid.uuid4().hex}"))
+        shutil.rmtree(gone, ignore_errors=True) if gone.is_dir() else gone.unlink()
+
+
+def abandoned(root: Path) -> Iterator[Path]:
+    """What killed processes left in `root` or in one of its folders."""
+    for pattern in (".tune-*", ".partial-*", "*/.partial-*"):
+        for path in root.glob(pattern):
+            with suppress(FileNotFoundError):
+                newest = max(each.stat().st_mtime for each in (path, *path.rglob("*")))
+                if time.time() - newest > _ABANDONED_AFTER_S:
+                    yield path
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> int:
+    """Return the file's size."""
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    content = save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    write_bytes(path, content)
+    return len(content)
+
+
+def opens(path: Path) -> bool:
+    """Whether a safetensors file is there, and as long as its header says."""
+    with suppress(FileNotFoundError, SafetensorError), safe_open(path, "np"):
+        return True
+    return False
 
 
 def refresh(folder: Path) -> None:

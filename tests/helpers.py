@@ -231,6 +231,11 @@ def tagray(*args, status=0):
     return done
 
 
+def is_trainer(process):
+    with suppress(psutil.Error):
+        return "GridPointTrainable" in " ".join(process.cmdline())
+
+
 def mlflow_runs():
     """The mirrored runs and their parents, from the working folder's database."""
     from mlflow import MlflowClient
@@ -245,11 +250,11 @@ def mlflow_runs():
 
 
 @contextmanager
-def server(arguments, **environment):
-    """Run Python with these arguments and a free --port. Yield that once /health answers."""
+def server(arguments, port=None, **environment):
+    """Run Python with these arguments and a --port, by default a free one. Yield it once up."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        port = port or probe.getsockname()[1]
     address = ["--host=127.0.0.1", f"--port={port}"]
     process = subprocess.Popen([sys.executable, *arguments, *address], env=os.environ | environment)
     try:

@@ -1,6 +1,6 @@
 """The `tagray` command. Each command imports what it needs, so that `--help` is quick."""
 
-from tagray.cli import data, predict, report, results, run, status
+from tagray.cli import data, housekeeping, predict, report, results, run, status
 from tagray.cli.shell import call, new_app
 
 app = new_app("Hyper-parameter studies of node classifiers on text-attributed graphs.")
@@ -14,6 +14,8 @@ for command in (
     status.status,
     data.models,
     data.datasets,
+    housekeeping.cache,
+    housekeeping.init,
 ):
     app.command()(command)
 

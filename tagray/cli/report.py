@@ -49,7 +49,7 @@ def report(
     """A study's tables, tests, costs and plots."""
     from tagray.console import console
     from tagray.report.analysis import Analysis
-    from tagray.report.export import write_bytes
+    from tagray.report.export import write_file
     from tagray.report.results import Results
     from tagray.store.runs import RunStore
 
@@ -61,7 +61,7 @@ def report(
     if output:
         with redirect_stdout(text := StringIO()):
             show(analysis, format, names, layout, published)
-        write_bytes(text.getvalue().encode(), output)
+        write_file(text.getvalue().encode(), output)
         console.print(f"Wrote {output}.")
     else:
         show(analysis, format, names, layout, published)
@@ -125,7 +125,7 @@ def _tables(
 
 def _write_plots(analysis: "Analysis", folder: Path) -> None:
     from tagray.console import console
-    from tagray.report.export import write_bytes
+    from tagray.report.export import write_file
     from tagray.report.plots import plots
 
     stems: dict[str, str] = {}
@@ -134,5 +134,5 @@ def _write_plots(analysis: "Analysis", folder: Path) -> None:
         while stems.setdefault(stem.lower(), plot.dataset) != plot.dataset:
             stem += "_"
         for kind in ("png", "pdf"):
-            write_bytes(plot.render(kind), path := folder / f"{stem}-{plot.name}.{kind}")
+            write_file(plot.render(kind), path := folder / f"{stem}-{plot.name}.{kind}")
         console.print(f"Wrote {path} and .png.")

@@ -35,6 +35,7 @@ def sync(
     study: Annotated[str | None, typer.Option(help="A study's name or id. Default: all.")] = None,
 ) -> None:
     """Bring MLflow up to date with the run store."""
+    from tagray.report.page import with_page
     from tagray.report.results import Results
     from tagray.store.runs import RunStore
     from tagray.sweep.mirror import Mirror
@@ -42,9 +43,9 @@ def sync(
     store = RunStore.existing(folder)
     links = {}
     for manifest in reversed(store.studies(study)):
-        mirror = Mirror(store, manifest)
-        if not mirror.try_finish(Results.of(store, manifest)):
+        link = Mirror(store, manifest).try_finish(with_page(Results.of(store, manifest)))
+        if link is None:
             raise typer.Exit(1)
-        links[manifest.name] = mirror.url
+        links[manifest.name] = link
     for name, link in links.items():
         typer.echo(f"{name}: {link}")

@@ -107,7 +107,7 @@ def run(
         driver.fetch_all(study)
     else:
         try:
-            driver.carry_out(study, prepare=True) if prepare else _run_and_report(study)
+            driver.prepare_study(study) if prepare else _run_and_report(study)
         except KeyboardInterrupt as interrupt:
             if not isinstance(interrupt, Detached):
                 console.print(
@@ -151,7 +151,7 @@ def _run_and_report(study: "Study") -> None:
     if results.report:
         output().print(f"\nReport: {results.report}", soft_wrap=True)
     if results.mlflow_url:
-        from tagray.sweep.mirror import how_to_open
+        from tagray.sweep.tracking import how_to_open
 
         output().print(how_to_open(results.mlflow_url), soft_wrap=True)
     if not results.complete:

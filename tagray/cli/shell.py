@@ -31,7 +31,7 @@ def call(app: typer.Typer, **settings: Any) -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(**settings)
-    except (TagrayError, PermissionError) as error:
+    except (TagrayError, OSError) as error:
         typer.secho(f"Error: {error}", fg="red", err=True)
         sys.exit(2)
 

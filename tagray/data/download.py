@@ -10,7 +10,7 @@ from tagray.data.from_arrays import graph_from_arrays
 from tagray.data.graph import TextGraph
 from tagray.data.saved import read_graph, write_graph
 from tagray.errors import TagrayError, refuse_download_in_job
-from tagray.files import cache_root, file_hash, stamps
+from tagray.files import cache_root, file_hash, is_whole, stamps
 from tagray.hashing import digest
 
 _READERS_VERSION = 1
@@ -27,7 +27,7 @@ def load_benchmark(name: str) -> TextGraph:
         if not path.exists():
             _download(source, path)
     converted = folder / "converted" / digest(_READERS_VERSION, BENCHMARKS[name], stamps(paths))
-    if not converted.exists():
+    if not is_whole(converted):
         write_graph(_convert(name, paths), converted)
     return read_graph(converted)
 
@@ -58,7 +58,7 @@ def _convert(name: str, paths: list[Path]) -> TextGraph:
             raise TagrayError(f"{path} does not have the published checksum {source.sha256}. {fix}")
     try:
         graph = graph_from_arrays(name, place, READERS[name](*paths))
-    except (ValueError, LookupError, TypeError, OSError, zipfile.BadZipFile) as error:
+    except (ValueError, LookupError, TypeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise TagrayError(f"{place}: not in the published format ({error!r}). {fix}") from None
     if graph.num_nodes != benchmark.num_nodes:
         raise TagrayError(

@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tagray.data.graph import NO_PART, TEST, TRAIN, UNLABELLED, VAL, TextGraph, undirected
+from tagray.data.graph import (
+    NO_PART,
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VAL,
+    TextGraph,
+    check_size,
+    undirected,
+)
 from tagray.errors import TagrayError
 
 
@@ -22,7 +31,7 @@ def graph_from_arrays(name: str, place: str, values: Mapping[str, Any]) -> TextG
 
     try:
         texts = get("raw_texts", "raw_text", "texts", "text", required=True)
-        num_nodes = len(texts)
+        check_size(place, nodes=(num_nodes := len(texts)))
         labels, classes = _labels(
             get("y", required=True), get("label_name", "label_names"), num_nodes
         )

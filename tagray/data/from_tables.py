@@ -7,7 +7,16 @@ import numpy as np
 import pandas as pd
 
 from tagray.data.description import Description, EdgeTable, NodeTable
-from tagray.data.graph import NO_PART, TEST, TRAIN, UNLABELLED, VAL, TextGraph, undirected
+from tagray.data.graph import (
+    NO_PART,
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VAL,
+    TextGraph,
+    check_size,
+    undirected,
+)
 from tagray.data.tables import Table
 from tagray.errors import TagrayError
 
@@ -22,6 +31,7 @@ _PARTS = {
 def graph_from_tables(
     name: str, nodes: Table, edges: Table | None, description: Description, need_labels: bool
 ) -> TextGraph:
+    check_size(nodes.place, nodes=len(nodes.cells))
     cells = _node_cells(nodes, description.nodes, need_labels)
     ids = pd.Index(cells["id"], dtype=object)
     labels, classes = _labels(nodes, cells["label"], description)
@@ -73,7 +83,9 @@ def _labels(
     listed = {_look(label): label for label in description.classes}
     spelling: dict[str, str] = {}
     seen: dict[str, str] = {}
-    for row, cell in cells[cells != ""].drop_duplicates().items():
+    distinct = cells[cells != ""].drop_duplicates()
+    check_size(table.place, classes=len(distinct))
+    for row, cell in distinct.items():
         label = " ".join(normalize("NFC", cell).split())  # Differences that nobody can see.
         look = _look(label)
         if listed and look not in listed:
@@ -106,6 +118,7 @@ def _own_splits(table: Table, cells: pd.Series) -> np.ndarray | None:
 def _edges(
     table: Table, columns: EdgeTable, ids: pd.Index, nodes_place: str
 ) -> tuple[np.ndarray, list[str] | None]:
+    check_size(table.place, edges=len(table.cells))
     has_text = "text" in columns.model_fields_set or "text" in table
     cells = _filled_rows(
         source=table[columns.source],

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tagray import limits
 from tagray.hashing import digest, fields_of
 
 SplitKind = Literal["random", "fixed", "own"]
@@ -42,6 +43,13 @@ class TextGraph:
     defaults: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """Settings that belong to this graph alone, by `METHOD.KEY`."""
 
+    def __post_init__(self) -> None:
+        check_size(self.name, self.num_nodes, len(self.edges), len(self.classes))
+        if (longest := max(map(len, self.texts), default=0)) > limits.MAX_TEXT_CHARS:
+            node = self.ids[list(map(len, self.texts)).index(longest)]
+            place, fix = f"The text of node {node!r}", "Shorten it, or look for a stray quote mark."
+            limits.check_limit(longest, limits.MAX_TEXT_CHARS, "characters", place, fix)
+
     @property
     def num_nodes(self) -> int:
         return len(self.ids)
@@ -55,6 +63,13 @@ class TextGraph:
     def unlabelled(self) -> "TextGraph":
         """What label-free stages get, so that neither their results nor their keys see a label."""
         return replace(self, labels=np.full_like(self.labels, UNLABELLED), own_splits=None)
+
+
+def check_size(place: str, nodes: int = 0, edges: int = 0, classes: int = 0) -> None:
+    limits.check_limit(nodes, limits.MAX_NODES, "nodes", place, "Use a part of the graph.")
+    limits.check_limit(edges, limits.MAX_EDGES, "edges", place, "Use a part of the graph.")
+    fix = "Check that the labels are the right column."
+    limits.check_limit(classes, limits.MAX_CLASSES, "classes", place, fix)
 
 
 def undirected(pairs: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import chardet
 import pandas as pd
 from pandas.io.common import get_handle
 
+from tagray import limits
 from tagray.errors import TagrayError, unknown
 
 FORMATS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xls", ".ods")
@@ -90,11 +91,16 @@ def table_format(path: Path) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
+    most, content = limits.MAX_FILE_BYTES, io.BytesIO()
     try:
+        size = path.stat().st_size
         with get_handle(path, "rb", compression="infer", is_text=False) as handles:
-            return handles.handle.read()
+            while size <= most and content.write(handles.handle.read(1 << 24)):
+                size = content.tell()
     except Exception as error:  # Each decompressor has error types of its own.
         raise TagrayError(f"Cannot read {path}: {error}") from None
+    limits.check_limit(size, most, "bytes or more", path, "Use a part of the graph.")
+    return content.getvalue()
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

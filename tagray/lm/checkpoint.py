@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from tagray.errors import TagrayError, refuse_download_in_job, unknown
-from tagray.files import atomic, cache_root, file_hash, stamps
+from tagray.files import cache_root, file_hash, opens, stamps, write_bytes
 from tagray.hashing import digest
 
 Precision = Literal["fp32", "bf16", "fp16", "int8", "nf4"]
@@ -99,6 +99,9 @@ class Checkpoint:
                 f"{self.name} lacks {lacking}. Write the model and its tokenizer to a folder with "
                 "transformers' save_pretrained, and name that folder."
             )
+        for path in _weight_files(self.folder) * weights:
+            if path.suffix == ".safetensors" and not opens(path):
+                raise TagrayError(f"{path.resolve()} is cut short. Delete it, and get it again.")
 
     def _download(self, patterns: list[str]) -> None:
         refuse_download_in_job(f"The model {self.name}")
@@ -179,7 +182,6 @@ def _folder_revision(folder: Path) -> str:
     files = sorted({*small, *_weight_files(folder)})
     # Hashing a 7B model takes a while, so the result is kept until a file is touched.
     memo = cache_root() / "revisions" / digest(stamps(files))
-    if not memo.exists():
-        with atomic(memo) as scratch:
-            scratch.write_text(digest({path.name: file_hash(path) for path in files}))
+    if not memo.exists() or len(memo.read_text()) != len(memo.name):
+        write_bytes(memo, digest({path.name: file_hash(path) for path in files}).encode())
     return memo.read_text()

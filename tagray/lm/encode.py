@@ -9,12 +9,14 @@ import torch
 
 from tagray.errors import TagrayError
 from tagray.hashing import digest, hash_each
-from tagray.lm.batching import map_batches
+from tagray.lm.batching import map_batches, tokens_that_fit
 from tagray.lm.checkpoint import Checkpoint
 
 NO_TOKEN = -100
 _FEWEST_TOKENS = 16
-_TOKEN_BUDGET = {"cpu": 768, "cuda": 16_384}
+_CPU_TOKENS = 768
+_GPU_TOKENS = 16_384
+"""Enough to keep a GPU busy. Larger batches only add padding."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Encode:
                 for place, i in enumerate(batch)
             ]
 
-        budget = _TOKEN_BUDGET[lm.model.device.type]
+        budget = min(_GPU_TOKENS, tokens_that_fit(lm.model, lm.values_per_token(), _CPU_TOKENS))
         read = map_batches(encode, [len(row) + len(prompt) for row in rows], budget)
         arrays = {name: torch.stack([r[name] for r in read]).cpu().numpy() for name in read[0]}
         if not all(np.isfinite(array).all() for array in arrays.values()):

@@ -56,6 +56,15 @@ class FrozenLM:
         takes_positions = "position_ids" in signature(self.model.base_model.forward).parameters
         return takes_positions and self.layer_kinds == {"full"}
 
+    def values_per_token(self, cached: bool = False) -> int:
+        """About how many inference holds: one layer's work, and each layer's states or cache."""
+        config = self.config.get_text_config()
+        kept = 1.0
+        if cached:
+            heads = getattr(config, "num_attention_heads", 1)
+            kept = 2 * (getattr(config, "num_key_value_heads", None) or heads) / heads
+        return int(config.hidden_size * (16 + kept * self.checkpoint.depth))
+
     @cached_property
     def model(self) -> Any:
         device = default_device()
@@ -80,8 +89,8 @@ class FrozenLM:
             *getattr(model, "hf_device_map", {}).values()
         }:
             raise TagrayError(
-                f"{self.checkpoint.label} does not fit on the GPU in {precision}. Use a smaller "
-                "--precision, such as nf4."
+                f"{self.checkpoint.label} does not fit on the worker's GPUs in {precision}. "
+                "Use a smaller --precision, such as nf4."
             )
         if self.config.is_encoder_decoder:
             model = model.get_encoder()

@@ -9,14 +9,14 @@ import torch
 
 from tagray.errors import TagrayError
 from tagray.hashing import digest
-from tagray.lm.batching import map_batches
+from tagray.lm.batching import map_batches, tokens_that_fit
 from tagray.lm.checkpoint import Checkpoint
 from tagray.lm.continuation import Opening, with_cache
 
 if TYPE_CHECKING:
     from tagray.lm.frozen import FrozenLM
 
-_TOKEN_BUDGET = {"cpu": 12_288, "cuda": 65_536}
+_CPU_TOKENS = 12_288
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,11 @@ class Generate:
             return lm.tokenizer.batch_decode(written, skip_special_tokens=True)
 
         lengths = [len(prompt) + self.new_tokens for prompt in prompts]
-        answers = map_batches(generate, lengths, _TOKEN_BUDGET[lm.model.device.type])
+        answers = map_batches(
+            generate,
+            lengths,
+            tokens_that_fit(lm.model, lm.values_per_token(cached=True), _CPU_TOKENS),
+        )
         return {"text": [" ".join(answer.split()) for answer in answers]}
 
     def prompts(self, lm: "FrozenLM", items: Sequence[tuple[str, ...]]) -> list[list[int]]:

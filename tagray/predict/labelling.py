@@ -12,10 +12,12 @@ from tagray.console import count, progress_bar
 from tagray.data.graph import TextGraph
 from tagray.data.load import load_graph, with_features
 from tagray.errors import TagrayError
+from tagray.files import cache_root
 from tagray.predict.calibration import fit_temperature, with_temperature
 from tagray.predict.winners import find_winners, relocated
 from tagray.store.records import Manifest, Member, Record
 from tagray.store.runs import RunStore
+from tagray.store.upkeep import lease
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,12 @@ def label_nodes(
         return models.refitted_probabilities(record, trained_on, len(stored["train"]))
 
     total = np.zeros((target.num_nodes, len(classes)))
-    with progress_bar(
-        "refitting" if refit else "labelling", len(members) * bool(refit or other)
-    ) as advance:
+    with (
+        lease(cache_root()),
+        progress_bar(
+            "refitting" if refit else "labelling", len(members) * bool(refit or other)
+        ) as advance,
+    ):
         for winner in winners:
             mixed = sum(
                 member.weight * with_temperature(own_probabilities(record), member.temperature)

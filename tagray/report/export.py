@@ -31,7 +31,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     _write(lambda scratch: _WRITERS[path.suffix.lower()](table, scratch), path)
 
 
-def write_bytes(content: bytes, path: Path) -> None:
+def write_file(content: bytes, path: Path) -> None:
     _write(lambda scratch: scratch.write_bytes(content), path)
 
 

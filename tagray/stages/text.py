@@ -11,7 +11,7 @@ from tagray.hashing import digest, fields_of
 from tagray.lm.checkpoint import Checkpoint
 from tagray.lm.encode import Encode
 from tagray.store.cache import Stage, StageCache, StageFolder
-from tagray.store.shards import Item, Shard, Task
+from tagray.store.shards import Item, Shard, Task, shard_size
 
 _TEXTS_AT_ONCE = 4096
 
@@ -37,12 +37,15 @@ class ModelStage(Stage):
         return self.task.lm
 
     def shards(self, cache: StageCache, on_gpu: bool) -> list[Shard]:
-        # Large enough to fill the device's batches, and small enough that a crash loses little.
-        return cache.shards.missing(self.task, self.items(cache), 512 if on_gpu else 64)
+        return cache.shards.missing(self.task, self.items(cache), shard_size(on_gpu))
+
+    @property
+    def shard_keys(self) -> list[str]:
+        return list(self.task.outputs().values())
 
     def shard_seconds(self, cache: StageCache) -> float:
-        keys, items = self.task.outputs().values(), self.items(cache)
-        return float(np.max([cache.shards.seconds(key, items) for key in keys]))
+        items = self.items(cache)
+        return max(cache.shards.seconds(key, items) for key in self.shard_keys)
 
     def write(self, out: StageFolder, cache: StageCache) -> None:
         items = self.items(cache)

@@ -1,6 +1,7 @@
 """Stages, the work that runs share, and the cache that holds each under the hash of its inputs."""
 
 import json
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -12,10 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tagray.console import progress_bar
-from tagray.files import atomic, refresh
+from tagray.files import atomic, is_whole, refresh
 from tagray.hashing import digest, fields_of
 from tagray.lm.checkpoint import Checkpoint
 from tagray.store.shards import Shard, ShardStore
+from tagray.store.upkeep import TITLE, mark_used
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class StageFolder:
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """An array to fill in place, for results that may not fit in memory."""
-        return np.lib.format.open_memmap(self.path / f"{name}.npy", "w+", dtype, shape)
+        array = np.lib.format.open_memmap(path := self.path / f"{name}.npy", "w+", dtype, shape)
+        with path.open("r+b") as file:  # A full disk would otherwise kill the process, by SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+        return array
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {path.stem: self[path.stem] for path in sorted(self.path.glob("*.npy"))}
@@ -86,6 +91,10 @@ class Stage(ABC):
         """Work that can be spread over workers, and must be done before `write`."""
         return []
 
+    @property
+    def shard_keys(self) -> list[str]:
+        return []
+
     def shard_seconds(self, cache: "StageCache") -> float:
         return 0
 
@@ -127,11 +136,16 @@ class StageCache:
         return self.root / "checkpoints" / f"{stage.key}.safetensors"
 
     def missing(self, stages: Iterable[Stage]) -> list[Stage]:
-        """What must still be built for `stages`, in order. Only whole stages have a folder."""
+        """What must still be built for `stages`, in order. A damaged stage is built again."""
         return [stage for stage in in_build_order(stages) if not self.has(stage)]
 
     def has(self, stage: Stage) -> bool:
-        return self[stage].path.exists()
+        """Asking marks it as used, with the model's results behind it."""
+        for path in (folder := self[stage].path, self.checkpoint_file(stage)):
+            mark_used(path)
+        for key in stage.shard_keys:
+            mark_used(self.shards.root / key)
+        return is_whole(folder)
 
     def write(self, stage: Stage) -> None:
         with atomic(self[stage].path) as scratch:
@@ -140,6 +154,7 @@ class StageCache:
             stage.write(StageFolder(scratch), self)
             seconds = time.perf_counter() - started + stage.shard_seconds(self)
             (scratch / "seconds.txt").write_text(str(seconds))
+            (scratch / TITLE).write_text(stage.title)
 
     def model_seconds(self, stages: Iterable[Stage]) -> float | None:
         """What it took to build those of the stages, and of all behind them, that run a model."""

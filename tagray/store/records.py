@@ -105,6 +105,8 @@ class Record(Stored):
     best_epoch: int | None = None
     costs: Costs | None = None
     members: list[Member] = []
+    output_bytes: int | None = None
+    """The size of its file in outputs/, without which the record does not count."""
 
 
 class GridPoint(Stored):

@@ -1,7 +1,6 @@
 """The run store, which is the record of every study. docs/store.md describes its files."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,15 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
+from tagray.console import console
 from tagray.data.graph import TextGraph
 from tagray.data.saved import read_graph, write_graph
-from tagray.errors import TagrayError, unknown
-from tagray.files import atomic, refresh, write_arrays
+from tagray.errors import DiskFull, TagrayError, unknown
+from tagray.files import abandoned, discard, is_whole, opens, refresh, write_arrays, write_bytes
 from tagray.hashing import digest
 from tagray.store.records import ENSEMBLE, Decided, GridPoint, Manifest, Record, RunSpec
+from tagray.store.upkeep import mark_used
 
 FORMAT = 1
 Value = TypeVar("Value")
@@ -38,7 +39,14 @@ class RunStore:
         nearest = next(path for path in (store.root, *store.root.parents) if path.exists())
         if not nearest.is_dir():
             raise TagrayError(f"The run store cannot be at {folder}: {nearest} is not a folder.")
-        if store.exists() and (found := json.loads(store._marker.read_text())["format"]) > FORMAT:
+        try:
+            found = int(json.loads(store._marker.read_bytes())["format"]) if store.exists() else 0
+        except (ValueError, LookupError, TypeError):
+            raise TagrayError(
+                f"{store._marker} is damaged. Delete it and start the study again, which trains "
+                "nothing twice."
+            ) from None
+        if found > FORMAT:
             raise TagrayError(
                 f"{folder} is in format {found}, and this tagray reads up to {FORMAT}. Upgrade it."
             )
@@ -60,20 +68,28 @@ class RunStore:
 
     def add_study(self, manifest: Manifest, graphs: Iterable[TextGraph]) -> None:
         if not self.exists():
-            _write(self._marker, json.dumps({"format": FORMAT}).encode())
+            write_bytes(self._marker, json.dumps({"format": FORMAT}).encode())
+        for path in abandoned(self.root):
+            discard(path)
         for graph in graphs:
-            if not (folder := self.root / "graphs" / graph.key).exists():
+            if not is_whole(folder := self.root / "graphs" / graph.key):
                 write_graph(graph, folder)
         path = self.root / "studies" / f"{manifest.id}.json"
-        _write(path, manifest.model_dump_json().encode())
+        write_bytes(path, manifest.model_dump_json().encode())
 
     def graph(self, key: str) -> TextGraph:
-        return read_graph(self.root / "graphs" / key)
+        if not is_whole(folder := self.root / "graphs" / key):
+            raise TagrayError(f"{folder} is damaged. Start the study again, which restores it.")
+        return read_graph(folder)
 
     def manifests(self) -> list[Manifest]:
         """The latest first."""
-        paths = (self.root / "studies").glob("*.json")
-        manifests = [Manifest.model_validate_json(path.read_bytes()) for path in paths]
+        manifests = []
+        for path in (self.root / "studies").glob("*.json"):
+            try:
+                manifests.append(Manifest.model_validate_json(path.read_bytes()))
+            except ValidationError:
+                console.print(f"{path} is damaged, and left out until its study is started again.")
         return sorted(manifests, key=lambda manifest: manifest.started_at, reverse=True)
 
     def studies(self, study: str | None) -> list[Manifest]:
@@ -90,7 +106,7 @@ class RunStore:
         return Decided()
 
     def decide(self, key: str, decided: Decided) -> None:
-        _write(self.root / "decided" / f"{key}.json", decided.model_dump_json().encode())
+        write_bytes(self.root / "decided" / f"{key}.json", decided.model_dump_json().encode())
 
     def resolved(self, manifest: Manifest) -> Manifest:
         """With a point for each run that a search or an ensemble has chosen, or has yet to."""
@@ -121,10 +137,14 @@ class RunStore:
     ) -> None:
         """The record goes last, so a run is either whole or absent."""
         run_id = record.spec.run_id
-        write_arrays(self._outputs(run_id), outputs)
+        if self.is_done(run_id):  # Another sweep has finished it meanwhile.
+            return
+        record = record.model_copy(
+            update={"output_bytes": write_arrays(self._outputs(run_id), outputs)}
+        )
         if weights is not None:
             self.add_weights(run_id, weights, fitted or {})
-        _write(self.record_file(run_id), record.model_dump_json().encode())
+        write_bytes(self.record_file(run_id), record.model_dump_json().encode())
 
     def add_weights(self, run_id: str, weights: Arrays, fitted: FittedArrays) -> None:
         """A fitted stage may be a whole language model, so the runs that share it share a file."""
@@ -133,10 +153,9 @@ class RunStore:
         }
         write_arrays(self.weights_file(run_id), weights | keys)
         for key, arrays in fitted.values():
-            try:
-                os.utime(self._fitted_file(key))  # Tells `delete_weights` that it is in use again.
-            except FileNotFoundError:
-                write_arrays(self._fitted_file(key), arrays)
+            mark_used(path := self._fitted_file(key))  # For `delete_weights` to see.
+            if not opens(path):
+                write_arrays(path, arrays)
 
     def weights(self, run_id: str) -> Arrays:
         """All that labelling a new graph needs, as `model.NAME` and `fitted.ROLE.NAME`."""
@@ -147,9 +166,9 @@ class RunStore:
         }
 
     def weight_files(self, run_id: str) -> list[Path]:
-        """The run's own and those that it shares, or none if any is gone."""
+        """The run's own and those that it shares, or none if any is gone or damaged."""
         paths = [self.weights_file(run_id), *self._fitted_files(run_id).values()]
-        return paths if all(path.exists() for path in paths) else []
+        return paths if all(map(opens, paths)) else []
 
     def delete_weights(self, run_ids: Iterable[str]) -> None:
         """Also the fitted stages that no other run uses."""
@@ -164,7 +183,10 @@ class RunStore:
                 path.unlink(missing_ok=True)
 
     def _fitted_files(self, run_id: str) -> dict[str, Path]:
-        with suppress(FileNotFoundError), safe_open(self.weights_file(run_id), "np") as file:
+        with (
+            suppress(FileNotFoundError, SafetensorError),
+            safe_open(self.weights_file(run_id), "np") as file,
+        ):
             names = under("fitted.", {name: name for name in file.keys()})  # noqa: SIM118
             return {
                 r: self._fitted_file(file.get_tensor(n).tobytes().decode())
@@ -176,12 +198,14 @@ class RunStore:
         return self.root / "fitted" / f"{Path(key).name}.safetensors"
 
     def add_failures(self, runs: Iterable[RunSpec], cause: BaseException | str) -> None:
+        if isinstance(cause, DiskFull):  # No fault of the runs.
+            raise cause
         if not isinstance(cause, str | TagrayError):
             cause = f"{type(cause).__name__}: {cause}"
         for run in runs:
             if not self.is_done(run.run_id):  # Another sweep may have finished it meanwhile.
                 record = Record(spec=run, status="failed", error=str(cause))
-                _write(self.record_file(run.run_id), record.model_dump_json().encode())
+                write_bytes(self.record_file(run.run_id), record.model_dump_json().encode())
 
     def forget(self, run_ids: Iterable[str], *statuses: str) -> None:
         """Before a retry, so that from then on a record means that the run has ended."""
@@ -190,7 +214,7 @@ class RunStore:
                 self.record_file(run_id).unlink(missing_ok=True)
 
     def record(self, run_id: str) -> Record | None:
-        """None if the run is absent or its record is damaged. Either way it is trained again."""
+        """None if the run is absent or damaged. Either way it is trained again."""
         return self.records([run_id]).get(run_id)
 
     def records(self, run_ids: Iterable[str] | None = None) -> dict[str, Record]:
@@ -201,9 +225,10 @@ class RunStore:
         records = {}
         for run_id in run_ids:
             with suppress(FileNotFoundError, ValidationError):
-                records[run_id] = Record.model_validate_json(
-                    (folder / f"{run_id}.json").read_bytes()
-                )
+                record = Record.model_validate_json((folder / f"{run_id}.json").read_bytes())
+                size = record.output_bytes
+                if size is None or size == self._outputs(run_id).stat().st_size:
+                    records[run_id] = record
         return records
 
     def is_done(self, run_id: str) -> bool:
@@ -244,8 +269,3 @@ def _touched_ns(path: Path) -> int | None:
     with suppress(FileNotFoundError):
         return path.stat().st_mtime_ns
     return None
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)

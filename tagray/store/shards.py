@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tagray.files import atomic
+from tagray.files import atomic, write_bytes
 from tagray.hashing import digest, hash_each
 from tagray.lm.checkpoint import Checkpoint
+from tagray.store.upkeep import TITLE
 
 Item = tuple[str, ...]
 
@@ -48,6 +49,8 @@ class Shard:
         for name, key in self.task.outputs().items():
             with atomic(self.store.root / key / f"{digest(hashes)}.npz") as scratch:
                 np.savez(scratch, items=hashes, rows=np.asarray(results[name]), seconds=seconds)
+            if not (title := self.store.root / key / TITLE).exists():
+                write_bytes(title, f"{self.task.lm.label}: {name}".encode())
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class ShardStore:
         for path in self._paths(key):
             with np.load(path) as shard:
                 found = waiting.intersection(shard["items"].tolist())
-                total += len(found) and len(found) * float(shard.get("seconds", np.nan))
+                total += len(found) * float(shard.get("seconds", 0))
             waiting -= found
         return total
 
@@ -113,6 +116,11 @@ class ShardStore:
                 path.unlink(missing_ok=True)
             else:
                 yield content
+
+
+def shard_size(on_gpu: bool) -> int:
+    """Large enough to fill the device's batches, and small enough that a crash loses little."""
+    return 1024 if on_gpu else 64
 
 
 def _hashes(items: Sequence[Item]) -> np.ndarray:

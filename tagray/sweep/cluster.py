@@ -3,25 +3,29 @@
 import logging
 import os
 import secrets
+import shutil
 import site
 import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
 import ray
 import torch
+from filelock import FileLock
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tagray.console import console, count
 from tagray.errors import TagrayError
+from tagray.sweep.capacity import largest_workers
 from tagray.sweep.remote import launch_settings, on_login_node
 
 _OBJECT_STORE_BYTES = 1 << 30
+_ALIVE = "sweep.lock"
 _ON_LOGIN_NODE = (
     "No cluster is up, so this trains here. On a login node, press Ctrl-C and run "
     "`ray up cluster.yaml` first."
@@ -35,16 +39,14 @@ class Machines:
     node_cpus: int
     """Those of the smallest node that will train, so that any such node can take a request."""
     node_memory: int
+    node_gpus: int = 1
 
     @classmethod
     def current(cls) -> "Machines":
         """For a cluster that scales, the workers that it may start, up or not."""
         launch = launch_settings() or {}
         if launch.get("slurm"):
-            nodes = sorted(launch["workers"], key=lambda node: -node["GPU"])[
-                : launch["max_workers"]
-            ]
-            if not nodes:
+            if not (nodes := largest_workers(launch)):
                 raise TagrayError("The cluster may start no worker. Raise max_workers.")
         else:
             expected = int(os.environ.get("TAGRAY_NODES", 1))  # Those of a fixed allocation.
@@ -55,6 +57,7 @@ class Machines:
             cpus=max(1, int(sum(node.get("CPU", 0) for node in nodes))),
             gpus=int(sum(node.get("GPU", 0) for node in nodes)),
             node_cpus=max(1, int(min(node.get("CPU", 0) for node in nodes))),
+            node_gpus=int(max(node.get("GPU", 0) for node in nodes)),
             node_memory=int(min(node["memory"] for node in nodes)),
         )
 
@@ -90,10 +93,14 @@ def connected() -> Iterator[Machines]:
 
 @contextmanager
 def _private_ray() -> Iterator[None]:
+    _remove_homes_of_killed_sweeps()
     # Under /tmp because Ray's sockets go here, and a socket's path ends at 107 bytes.
-    with tempfile.TemporaryDirectory(
-        prefix="tagray-", dir="/tmp", ignore_cleanup_errors=True
-    ) as home:
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="tagray-", dir="/tmp", ignore_cleanup_errors=True
+        ) as home,
+        FileLock(Path(home, _ALIVE)),
+    ):
         # A Ray head queries cloud metadata addresses unless its HOME holds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         head = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **_token()}
@@ -113,6 +120,16 @@ def _private_ray() -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _remove_homes_of_killed_sweeps() -> None:
+    """A home gets its config only once its sweep holds the lock."""
+    for config in Path("/tmp").glob("tagray-*/ray_bootstrap_config.yaml"):
+        lock = config.with_name(_ALIVE)
+        with suppress(OSError):
+            if lock.stat().st_uid == os.getuid():
+                with FileLock(lock, timeout=0):
+                    shutil.rmtree(lock.parent)
 
 
 _PROCESS_TOKEN = secrets.token_hex(32)

@@ -5,10 +5,15 @@ from dataclasses import replace
 from math import inf
 
 from tagray.console import console, progress_bar
+from tagray.errors import DiskFull
 from tagray.files import cache_root
+from tagray.report.page import with_page
 from tagray.report.results import Results, prune_weights
 from tagray.store.cache import Stage, StageCache, in_build_order
+from tagray.store.upkeep import lease
 from tagray.sweep.ensemble import build_ensembles
+from tagray.sweep.estimate import show_estimate
+from tagray.sweep.mirror import Mirror
 from tagray.sweep.overview import show_plan
 from tagray.sweep.plan import Plan, Work, plan_study
 from tagray.sweep.remote import find_cluster, on_login_node, run_on_cluster
@@ -20,7 +25,17 @@ _PRUNE_EVERY_S = 300
 
 
 def run_study(study: Study) -> Results:
-    return _concluded(carry_out(study, prepare=False))
+    with lease(cache_root()):
+        plan = show(study)
+        mirror = Mirror(plan.store, plan.manifest)
+        _carry_out(plan, mirror, prepare=False)
+    return _concluded(plan, mirror)
+
+
+def prepare_study(study: Study) -> None:
+    with lease(cache_root()):
+        plan = show(study)
+        _carry_out(plan, Mirror(plan.store, plan.manifest), prepare=True)
 
 
 def show(study: Study) -> Plan:
@@ -31,6 +46,7 @@ def show(study: Study) -> Plan:
 
 def estimate(plan: Plan) -> None:
     show_estimates(plan.pending().stages, _cache())
+    show_estimate(plan, _cache())
 
 
 def fetch_all(study: Study) -> None:
@@ -45,9 +61,8 @@ def fetch(work: Work) -> None:
             checkpoint.fetch()
 
 
-def carry_out(study: Study, prepare: bool) -> Plan:
+def _carry_out(plan: Plan, mirror: Mirror, prepare: bool) -> None:
     """Train what is missing, or only build its stages: on the cluster if one is up, or here."""
-    plan = show(study)
     pending = plan.pending()
     fetch(pending)
     plan.store.add_study(plan.manifest, plan.graphs)
@@ -59,51 +74,41 @@ def carry_out(study: Study, prepare: bool) -> Plan:
         elif prepare and asked and on_login_node():
             console.print("The answers are in. The other stages are left to the job.")
         else:
-            _work(plan, prepare)
+            _work(plan, mirror, prepare)
     export_texts(plan, _cache())
-    return plan
 
 
 def work_here(study: Study, prepare: bool) -> None:
     """A head's part. It also writes the report and the mirror, since the user may have gone."""
-    plan = plan_study(study)
-    _work(plan, prepare)
+    with lease(cache_root()):
+        plan = plan_study(study)
+        _work(plan, mirror := Mirror(plan.store, plan.manifest), prepare)
     if not prepare:
-        _concluded(plan)
+        _concluded(plan, mirror)
 
 
-def _concluded(plan: Plan) -> Results:
-    from tagray.report.page import write_page
-    from tagray.sweep.mirror import Mirror
-
+def _concluded(plan: Plan, mirror: Mirror) -> Results:
     build_ensembles(plan.store, plan.manifest)
     prune_weights(plan.store, plan.manifest)
-    results, mirror = Results.of(plan.store, plan.manifest), Mirror(plan.store, plan.manifest)
-    try:
-        report = write_page(results)
-    except Exception as error:  # It must not hide a finished table.
-        console.print(f"The HTML report was not written ({error}). `tagray report` tries again.")
-        report = None
-    return replace(
-        results, report=report, mlflow_url=mirror.url if mirror.try_finish(results) else None
-    )
+    results = with_page(Results.of(plan.store, plan.manifest))
+    return replace(results, mlflow_url=mirror.try_finish(results))
 
 
-def _work(plan: Plan, prepare: bool) -> None:
+def _work(plan: Plan, mirror: Mirror, prepare: bool) -> None:
     # Imported here, so that a finished study prints its table without waiting for Ray.
     from tagray.sweep.cluster import connected
-    from tagray.sweep.mirror import Mirror
     from tagray.sweep.stages import StageBuilder
     from tagray.sweep.tuning import Tuning
 
     work, cache = plan.pending(), _cache()
     stages = _label_free(work) if prepare else work.stages
-    with connected() as machines, Mirror(plan.store, plan.manifest).live() as ended:
+    with connected() as machines, mirror.live() as ended:
         console.print(f"Ray has {machines}.")
         failures = StageBuilder(stages, cache, machines).build()
-        if prepare:
-            for cause in failures.values():
+        for cause in failures.values():
+            if prepare or isinstance(cause, DiskFull):
                 raise cause
+        if prepare:
             return
         ready, pruned_at = [], time.monotonic()
         for trial in work.trials:

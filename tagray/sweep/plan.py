@@ -111,9 +111,9 @@ def plan_study(study: Study) -> Plan:
         validation_shares[graph.name] = draws.validation_share
         for given in study.models:
             planner.add(names[given], methods[names[given]], draws, study.features)
-        for member in portfolio.members(study, draws) if study.portfolio_minutes else ():
+        for member in portfolio.members(study, graph) if study.portfolio_minutes else ():
             name = member.model
-            planner.add(name, methods[name], draws, [member.features], member.settings)
+            planner.add(name, methods[name], draws, [member.features], member.settings, member.own)
         if study.ensemble:
             planner.points.append(ensemble_point(planner.points[first:], study.metric))
 
@@ -150,6 +150,7 @@ class _Planner:
         draws: Draws,
         features: Sequence[str],
         settings: Mapping[str, Any] | None = None,
+        shown_keys: Sequence[str] = (),
     ) -> None:
         """A method's rows on one graph. `settings` are those of a portfolio's member."""
         study, settings = self.study, settings or {}
@@ -175,7 +176,7 @@ class _Planner:
                 if is_search:
                     self._add_searches(row, choice, space)
                 else:
-                    shown = {key: getattr(choice.config, key) for key in settings}
+                    shown = {key: getattr(choice.config, key) for key in shown_keys}
                     self._add_point(row, choice._replace(tuned=shown | choice.tuned))
 
     def _add_point(self, row: Row, choice: Choice) -> None:

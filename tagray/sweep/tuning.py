@@ -13,7 +13,7 @@ import ray
 import torch
 from ray import tune
 
-from tagray.errors import TagrayError
+from tagray.errors import DiskFull, TagrayError
 from tagray.store.cache import StageCache
 from tagray.store.records import RunSpec
 from tagray.store.runs import RunStore
@@ -69,7 +69,10 @@ class GridPointTrainable(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        return {"done": next(self.steps, None) is None}
+        try:
+            return {"done": next(self.steps, None) is None}
+        except DiskFull as error:  # As a result, since Tune would try a failed step again.
+            return {"done": False, "disk_full": str(error)}
 
 
 class Tuning(tune.Callback):
@@ -89,7 +92,11 @@ class Tuning(tune.Callback):
         if self.jobs:
             self._fit()
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, *_: Any, **__: Any) -> None:
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        if "disk_full" in result:
+            raise DiskFull(result["disk_full"])
         self._still_waiting(trial)
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -130,7 +137,9 @@ class Tuning(tune.Callback):
         sweep = ray.put(Sweep(self.jobs, self.cache, plan.store, plan.study.executor))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         with (
-            tempfile.TemporaryDirectory(prefix=".tune-", dir=plan.store.root) as scratch,
+            tempfile.TemporaryDirectory(
+                prefix=".tune-", dir=plan.store.root, ignore_cleanup_errors=True
+            ) as scratch,
             patch.dict(os.environ, _TUNE_SWITCHES),
         ):
             tune.Tuner(

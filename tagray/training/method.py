@@ -143,11 +143,12 @@ class Method(nn.Module):
         return False
 
     def read_out(self, batch: Batch) -> Outputs:
-        """The final `logits`. Other entries of one value a node are kept as notes.
-
-        If it passes the result of `forward` on its way, it may give that as `plain_logits`.
-        """
+        """The final `logits`. Other entries of one value a node are kept as notes."""
         return {"logits": self(batch)}
+
+    def read_out_and_forward(self, batch: Batch) -> Outputs:
+        """For two runs that share weights. It may add the result of `forward` as `plain_logits`."""
+        return self.read_out(batch)
 
     # How it is trained
 

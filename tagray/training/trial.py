@@ -169,16 +169,14 @@ class Trainer:
             started = time.perf_counter()
             return executor.all_logits().numpy(), (time.perf_counter() - started) / len(groups)
 
-        def has_read_out(run: RunSpec) -> bool:
-            return method.has_read_out(method.Config(**run.params))
-
+        special = {run.run_id for run in runs if method.has_read_out(method.Config(**run.params))}
         for place, (group, split, best) in enumerate(zip(groups, splits, fits, strict=True)):
-            plain = None
-            for run in sorted(group, key=has_read_out, reverse=True):
+            plain, also_plain = None, any(run.run_id not in special for run in group)
+            for run in sorted(group, key=lambda run: run.run_id not in special):
                 if best.pruned:
                     outputs, inference_s = dict[str, np.ndarray](), 0.0
-                elif has_read_out(run):
-                    outputs, inference_s = self.read_out(run, best.weights)
+                elif run.run_id in special:
+                    outputs, inference_s = self.read_out(run, best.weights, also_plain)
                     plain = outputs.pop("plain_logits", plain)
                 elif plain is None:
                     logits, inference_s = all_logits()
@@ -200,14 +198,15 @@ class Trainer:
                 yield Outcome(run, split, best, outputs, costs)
 
     def read_out(
-        self, run: RunSpec, weights: Mapping[str, Any]
+        self, run: RunSpec, weights: Mapping[str, Any], also_plain: bool = False
     ) -> tuple[dict[str, np.ndarray], float]:
         """What these weights say of every node under the run's settings, and the seconds taken."""
         method = self.trial.method
         model = loop.new_model(method, method.Config(**run.params), self.tensors, run.seed)
         model.load_learned(weights)
         started = time.perf_counter()
-        return for_each_node(model, self.tensors, model.read_out), time.perf_counter() - started
+        function = model.read_out_and_forward if also_plain else model.read_out
+        return for_each_node(model, self.tensors, function), time.perf_counter() - started
 
     def _store(self, store: RunStore, outcome: Outcome) -> None:
         run, split, best, outputs, costs = outcome
@@ -217,8 +216,7 @@ class Trainer:
         if best.pruned:
             at_best = {name: curve[best.best_epoch - 1] for name, curve in best.curves.items()}
             del at_best["train_loss"]
-            if not store.is_done(run.run_id):  # Another sweep may have finished it meanwhile.
-                store.add_run(ended(status="pruned", scores=at_best), curves)
+            store.add_run(ended(status="pruned", scores=at_best), curves)
             return
         logits = torch.from_numpy(outputs["logits"])
         if best.diverged or not logits.isfinite().all():

@@ -54,7 +54,7 @@ def trainings(study):
     return [stage for stage in stages if isinstance(stage, Trained)]
 
 
-def test_there_are_21_methods():
+def test_there_are_24_methods():
     assert len(REGISTRY) == 24
 
 

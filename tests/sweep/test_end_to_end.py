@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, SMALL, command, mlflow_runs, tagray, toy_graph, write_folder
+from helpers import ROOT, SMALL, command, is_trainer, mlflow_runs, tagray, toy_graph, write_folder
 
 from tagray import Study
 from tagray.sweep.plan import plan_study
@@ -45,11 +44,6 @@ def started(arguments, until):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return process
-
-
-def is_trainer(process):
-    with suppress(psutil.Error):
-        return "GridPointTrainable" in " ".join(process.cmdline())
 
 
 def assert_ended(processes):

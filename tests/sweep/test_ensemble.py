@@ -12,6 +12,8 @@ from tagray.predict.mixing import cross_validated, mixture
 from tagray.report.analysis import Analysis
 from tagray.report.page import html
 from tagray.report.results import Results
+from tagray.sweep import portfolio
+from tagray.sweep.capacity import Capacity
 from tagray.sweep.ensemble import build_ensembles
 
 GRAPH = toy_graph(150, noise=0.5)
@@ -99,3 +101,23 @@ def test_it_is_marked_while_a_candidate_is_lacking_and_then_built_again(lost):
     assert lacking.table.iloc[-1][["n", lost]].tolist() == [2, 1]
     assert ensembles(lacking)[0].spec.run_id != ensembles(results)[0].spec.run_id
     assert ensembles(train_here(STUDY)[0]) == ensembles(results)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "machines", "text_models"),
+    [
+        (2700, (2, 0), 3),
+        (2700, (1, 0), 2),
+        (2700, (4, 1), 4),
+        (170_000, (2, 0), 1),
+        (170_000, (16, 4), 4),
+    ],
+)
+def test_the_portfolio_suits_the_graph_and_the_machine(nodes, machines, text_models, monkeypatch):
+    monkeypatch.setattr(portfolio, "capacity", lambda: Capacity(*machines))
+    graph = replace(toy_graph(nodes), texts=["word " * 200] * nodes)
+    study = Study(portfolio_minutes=20)
+    members = portfolio.members(study, graph)
+    assert len({member.features for member in members}) == text_models
+    assert {"mlp", "appnp", "gprgnn"} <= {member.model for member in members}
+    assert portfolio.members(replace(study, seeds=range(50)), graph) == members

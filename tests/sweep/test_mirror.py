@@ -5,19 +5,21 @@ import pytest
 from helpers import mlflow_runs, small_study, toy_graph, train_here
 from mlflow import MlflowClient
 
-from tagray.sweep.mirror import Mirror, tracking_uri
+from tagray.report.page import with_page
+from tagray.sweep.mirror import Mirror
+from tagray.sweep.tracking import tracking_uri
 from tagray.training import loop
 
 
 def sync(results, store):
     mirror = Mirror(store, results.manifest)
     mirror.finish(results)
-    return mirror
+    return mirror.mlflow
 
 
 def test_runs_carry_their_record_under_a_parent_per_grid_point(lm):
     results, store = train_here(small_study("gcn", lm, settings={"lr": [0.01, 0.1]}, seeds=[0, 1]))
-    mirror, client = sync(results, store), MlflowClient(tracking_uri())
+    mirror, client = sync(with_page(results), store), MlflowClient(tracking_uri())
     children, parents = mlflow_runs()
     assert f"/#/experiments/{parents[0].info.experiment_id}/runs?" in mirror.url
     assert (len(children), len(parents)) == (4, 2)
@@ -39,7 +41,7 @@ def test_runs_carry_their_record_under_a_parent_per_grid_point(lm):
         for name in ("test_accuracy", "ratio_all/test_accuracy"):
             assert parent.data.metrics[name] == pytest.approx(own["test_accuracy"].mean())
             assert parent.data.metrics[f"{name}_std"] == pytest.approx(own["test_accuracy"].std())
-    [report] = client.search_runs([mirror.experiment_id], "run_name LIKE 'Report%'")
+    [report] = client.search_runs([mirror.id], "run_name LIKE 'Report%'")
     [page] = client.list_artifacts(report.info.run_id)
     assert (store.root / "reports" / page.path).exists()
 

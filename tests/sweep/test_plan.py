@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import small_study, toy_graph, train_here, with_labels
+from helpers import cache, small_study, toy_graph, train_here, with_labels
 
 from tagray import Study, TagrayError
-from tagray.sweep import text_models
+from tagray.sweep import resources, text_models
 from tagray.sweep.axes import parse_axes
+from tagray.sweep.cluster import Machines
+from tagray.sweep.estimate import estimate
 from tagray.sweep.plan import plan_study
 
 
@@ -142,3 +144,27 @@ def test_a_misspelt_or_unsuitable_model_is_refused(encoder, monkeypatch):
 def test_unreadable_axes(option):
     with pytest.raises(TagrayError, match="KEY=V1,V2"):
         parse_axes([option])
+
+
+def test_a_dry_run_estimates_from_a_rehearsal_and_then_from_earlier_runs(lm, empty_cache):
+    study = small_study("sheaformer", lm, seeds=[0, 1])
+    parts = {part.name: part for part in estimate(plan_study(study), cache())}
+    assert [name for name, part in parts.items() if part.seconds is None] == ["pre-training"]
+    assert parts["relations"].seconds > 0
+    assert "few steps" in parts["2 runs of sheaformer on tiny-llama"].basis
+    assert not list(empty_cache.glob("s*/*"))
+
+    results, store = train_here(study)
+    written = [path for root in (empty_cache, store.root) for path in root.rglob("*")]
+    size = sum(path.stat().st_size for path in written if path.is_file())
+    assert 0.5 < sum(part.disk_bytes for part in parts.values()) / size < 2
+    [more] = estimate(plan_study(replace(study, seeds=[0, 1, 2])), cache())
+    assert more.seconds == pytest.approx(results.runs["seconds"].mean())
+
+
+@pytest.mark.parametrize(("model_gib", "workers", "cards"), [(1, 8, 1), (14, 8, 1), (140, 2, 3)])
+def test_a_model_gets_as_many_cards_as_it_needs(model_gib, workers, cards, monkeypatch):
+    monkeypatch.setattr(resources, "card_bytes", lambda: 80 << 30)
+    machines = Machines(cpus=32, gpus=8, node_cpus=16, node_memory=1 << 40, node_gpus=4)
+    found, options = resources.stage_workers(machines, model_gib << 30)
+    assert (found, options["num_gpus"]) == (workers, cards)

@@ -8,6 +8,7 @@ from tagray.sweep.plan import plan_study
 
 # (rows of the table, grid points)
 SIZES = {
+    "best_model": (6, 7),
     "sheaformer_grid": (1, 9),
     "engine_grid": (2, 24),
     "llaga_grid": (4, 16),

@@ -170,14 +170,20 @@ class LLaGA(TextMethod):
         return config.scoring == "generation"
 
     def read_out(self, batch: Batch) -> Outputs:
-        """A generated answer counts only if it is a class's name, apart from space around it."""
         if self.config.scoring == "likelihood":
             return super().read_out(batch)
+        return self.matched(self.generate(batch, *self.asked(batch)))
+
+    def read_out_and_forward(self, batch: Batch) -> Outputs:
         asked = self.asked(batch)
-        outputs = {"plain_logits": self.likelihoods(batch, *asked)}
-        answers = [text.strip() for text in self.generate(batch, *asked)]
+        plain = self.likelihoods(batch, *asked)
+        return {"plain_logits": plain, **self.matched(self.generate(batch, *asked))}
+
+    def matched(self, written: list[str]) -> Outputs:
+        """A generated answer counts only if it is a class's name, apart from space around it."""
+        answers = [text.strip() for text in written]
         named = torch.tensor([[answer == name for name in self.classes] for answer in answers])
-        return outputs | {"logits": _CERTAIN * named, "answer": answers, "invalid": ~named.any(1)}
+        return {"logits": _CERTAIN * named, "answer": answers, "invalid": ~named.any(1)}
 
     def generate(self, batch: Batch, sequences: Continuation, last: Tensor) -> list[str]:
         """Greedily, for as many tokens as the longest name and its end take."""

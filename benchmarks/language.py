@@ -1,0 +1,88 @@
+"""The frozen stages, on a model of LLaMA-2-7B's shape with random weights."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from generated import long_texts, random_model
+from harness import ON_GPU, Agreement, Result, Setting, clocked
+
+from tagray.devices import native_precision
+from tagray.lm.checkpoint import Checkpoint, current_revision
+from tagray.lm.encode import Encode
+from tagray.lm.frozen import FrozenLM, load
+from tagray.lm.generate import Generate
+from tagray.models.sheaformer.model import RELATION_OPENING, RELATION_REQUEST
+from tagray.store.shards import Item, ShardStore, shard_size
+
+
+def encoding(setting: Setting) -> Iterator[Result]:
+    lm, texts = _model(setting), long_texts(*(80, 20) if setting.toy else (2708, 187))
+    ours_s, ours = _through_shards(setting, Encode(lm.checkpoint, 512), [(t,) for t in texts])
+
+    @torch.inference_mode()
+    def encode(rows: list[list[int]]) -> np.ndarray:
+        ids, mask = lm.pad(rows, side="right")
+        states = lm.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        return ((states * mask[..., None]).float().sum(1) / mask.sum(1, True)).cpu().numpy()
+
+    for name, target, size, sort in (("padded", 3, 32, False), ("sorted", 1.35, 64, True)):
+        seconds, theirs = clocked(
+            lambda *how: _in_batches(encode, lm.tokenize(texts, 512, special=True), *how),
+            size,
+            sort,
+        )
+        least = float(
+            torch.cosine_similarity(*map(torch.tensor, map(np.array, (ours, theirs)))).min()
+        )
+        agreement = Agreement(least > 0.99, f"least cosine {least:.4f}")
+        baseline = f"{name} batches of {size}"
+        yield Result(f"{len(texts):,} texts", baseline, target, ours_s, seconds, agreement)
+
+
+def relations(setting: Setting) -> Iterator[Result]:
+    nodes, tokens, new_tokens = (20, 20, 5) if setting.toy else (260, 187, 50)
+    lm, texts = _model(setting), long_texts(nodes, tokens)
+    pairs = [(texts[u], texts[(u + step) % nodes]) for u in range(nodes) for step in (1, 7)]
+    request = RELATION_REQUEST.format(node="paper", edge="cites")
+    task = Generate(lm.checkpoint, request, RELATION_OPENING, 512, new_tokens)
+    ours_s, ours = _through_shards(setting, task, pairs)
+
+    def generate(rows: list[list[int]]) -> list[str]:
+        ids, mask = lm.pad(rows, side="left")
+        written = lm.model.generate(input_ids=ids, attention_mask=mask)[:, ids.size(1) :]
+        return lm.tokenizer.batch_decode(written, skip_special_tokens=True)
+
+    for name, target, size, sort in (("padded", 10, 16, False), ("sorted", 2, 128, True)):
+        seconds, theirs = clocked(
+            lambda *how: _in_batches(generate, task.prompts(lm, pairs), *how), size, sort
+        )
+        # A random model's choices are near ties, which 16 bits soon break differently.
+        same = np.mean([a.split()[:1] == b.split()[:1] for a, b in zip(ours, theirs, strict=True)])
+        agreement = Agreement(same > 0.8, f"{same:.0%} start alike")
+        baseline = f"generate in {name} batches of {size}"
+        yield Result(f"{len(pairs)} relations", baseline, target, ours_s, seconds, agreement)
+
+
+def _model(setting: Setting) -> FrozenLM:
+    sizes = {"width": 4096, "layers": 32, "intermediate_size": 11_008, "vocab_size": 32_000}
+    folder = random_model(setting.folder / "lm", "llama", **{} if setting.toy else sizes)
+    checkpoint = Checkpoint(folder, current_revision(folder), native_precision())
+    Encode(checkpoint, 512)([("w1 w2",)])  # Loads it, and warms it up for both sides.
+    return load(checkpoint)
+
+
+def _through_shards(setting: Setting, task: Any, items: Sequence[Item]) -> tuple[float, list[Any]]:
+    store, [key] = ShardStore(setting.folder / "shards"), task.outputs().values()
+    seconds, _ = clocked(lambda: [s() for s in store.missing(task, items, shard_size(ON_GPU))])
+    found = {p: row for shard in store.read(key, items) for p, row in zip(*shard, strict=True)}
+    return seconds, [found[place] for place in range(len(items))]
+
+
+def _in_batches(function: Any, rows: list[list[int]], size: int, sort: bool) -> list[Any]:
+    order, results = sorted(range(len(rows)), key=lambda i: sort and len(rows[i])), {}
+    for start in range(0, len(rows), size):
+        batch = order[start : start + size]
+        results.update(zip(batch, function([rows[i] for i in batch]), strict=True))
+    return [results[place] for place in range(len(rows))]

@@ -1,0 +1,204 @@
+"""`--dry-run`: how long the missing work will take, and how much disk.
+
+Earlier runs in the store come first. The rest is rehearsed in a scratch cache: a language model
+reads a few items, whose results stand in for all, and a method takes a few steps.
+"""
+
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from rich.filesize import decimal
+
+from tagray.console import console, count
+from tagray.devices import default_device
+from tagray.files import atomic
+from tagray.lm.checkpoint import Checkpoint
+from tagray.stages.text import ModelStage
+from tagray.store.cache import Stage, StageCache, StageFolder
+from tagray.store.records import Record, RunSpec
+from tagray.sweep.capacity import Capacity, capacity
+from tagray.sweep.plan import Plan
+from tagray.training.trial import Trainer, Trial
+
+_ITEMS, _STEPS, _NODES = 12, 3, 48
+_MOST_BYTES = 1 << 31
+"""Of a model that is loaded on a CPU, and of a stand-in."""
+_RECORD_BYTES = 8000
+
+
+class Part(NamedTuple):
+    name: str
+    seconds: float | None = None
+    disk_bytes: float = 0
+    basis: str = "not estimated"
+
+
+def show_estimate(plan: Plan, cache: StageCache) -> None:
+    parts = estimate(plan, cache)
+    for part in parts:
+        size = "" if part.seconds is None else f"{_said(part.seconds, part.disk_bytes)}, "
+        console.print(f"  {part.name}: {size}{part.basis}")
+    if known := [part for part in parts if part.seconds is not None]:
+        total = _said(sum(p.seconds or 0 for p in known), sum(p.disk_bytes for p in known))
+        rest = ", plus what is not estimated" * (len(known) < len(parts))
+        console.print(f"Estimate: {total}{rest}", style="bold")
+
+
+def estimate(plan: Plan, cache: StageCache) -> list[Part]:
+    work, machines = plan.pending(), capacity()
+    rows: dict[tuple[str, ...], list[tuple[Trial, int]]] = defaultdict(list)
+    for trial in work.trials:
+        rows[_row(trial.runs[0])].append((trial, len(trial.fits)))
+    for search in work.searches:
+        rows[_row(search.example.runs[0])].append((search.example, search.space.budget))
+    earlier: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for record in plan.store.records().values():
+        if record.status == "done":
+            earlier[_row(record.spec)].append(record)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = _Scratch(Path(folder), cache)
+        parts = list(_stage_parts(cache.missing(work.stages), scratch, machines))
+        for row, trials in rows.items():
+            parts.append(_run_part(trials, earlier[row], scratch, machines))
+    return parts
+
+
+@dataclass(frozen=True)
+class _Scratch(StageCache):
+    """Reads through to the real cache, and writes nothing there."""
+
+    real: StageCache
+
+    def __getitem__(self, stage: Stage) -> StageFolder:
+        return self.real[stage] if self.real.has(stage) else super().__getitem__(stage)
+
+
+def _stage_parts(stages: Sequence[Stage], scratch: _Scratch, machines: Capacity) -> Iterator[Part]:
+    parts: dict[tuple[str, str], Part] = {}
+    for stage in stages:
+        ready = all(map(scratch.has, stage.dependencies)) and not stage.trains
+        ready = ready and not machines.is_remote and bool(stage.checkpoint or not stage.sharded)
+        if not ready or not _can_load(stage.checkpoint):
+            part = Part(stage.title)
+        elif isinstance(stage, ModelStage):
+            part = _rehearsed(stage, scratch, machines)
+        else:
+            started = time.perf_counter()
+            scratch.write(stage)
+            seconds = time.perf_counter() - started
+            part = Part("other stages", seconds, scratch[stage].size_bytes(), "measured")
+        if (before := parts.get(key := (part.name, part.basis))) and before.seconds is not None:
+            seconds, size = before.seconds + (part.seconds or 0), before[2] + part[2]
+            part = Part(part.name, seconds, size, part.basis)
+        parts[key] = part
+    return iter(parts.values())
+
+
+def _can_load(model: Checkpoint | None) -> bool:
+    """Without a download, and without filling a laptop's memory."""
+    most = np.inf if default_device().type == "cuda" else _MOST_BYTES
+    return model is None or 0 < model.weight_bytes() < most
+
+
+def _rehearsed(stage: ModelStage, scratch: _Scratch, machines: Capacity) -> Part:
+    items = stage.items(scratch)
+    left = [
+        item
+        for shard in scratch.real.shards.missing(stage.task, items, 512)
+        for item in shard.items
+    ]
+    if not (pool := left or items):
+        scratch.write(stage)
+        return Part("other stages", 0, 0, "measured")
+    # The items are in order of length, so these are spread over the lengths.
+    size = min(len(pool), _ITEMS * (16 if machines.gpus else 1))
+    sample = [pool[(2 * place + 1) * len(pool) // (2 * size)] for place in range(size)]
+    stage.task(sample[-1:])  # Loads the model.
+    started = time.perf_counter()
+    results = {name: np.asarray(rows) for name, rows in stage.task(sample).items()}
+    # A stand-in's few texts hide how many different ones there will be.
+    is_known = all(scratch.real.has(d) or not d.sharded for d in stage.dependencies)
+    number = len(left) if is_known else len(items)
+    seconds = (time.perf_counter() - started) / size * number / max(1, machines.gpus)
+    item_bytes = sum(rows.nbytes for rows in results.values()) / size
+    if item_bytes * len(items) < _MOST_BYTES:
+        with atomic(scratch[stage].path) as path:
+            path.mkdir()
+            for name, rows in results.items():
+                repeated = rows[np.arange(len(items)) % size]
+                if name == "text":
+                    StageFolder(path).write_texts(repeated.tolist())
+                else:
+                    StageFolder(path)[name] = repeated
+    return Part(stage.title, seconds, item_bytes * (number + len(items)), "from a sample")
+
+
+def _run_part(
+    trials: list[tuple[Trial, int]], earlier: list[Record], scratch: _Scratch, machines: Capacity
+) -> Part:
+    first, runs = trials[0][0], sum(number for _, number in trials)
+    name = f"{count(runs, 'run')} of {first.runs[0].model} on {first.runs[0].text_model}"
+    # Starting weights change no step's time.
+    middle = trials[len(trials) // 2][0]
+    middle = replace(middle, inputs=replace(middle.inputs, pretrained=None))
+    if costs := [record.costs for record in earlier if record.costs]:
+        each, parameters = fmean(c.seconds for c in costs), costs[0].trainable_parameters
+        basis = f"from {count(len(costs), 'earlier run')}"
+    elif (
+        machines.is_remote
+        or scratch.missing(middle.inputs.stages)
+        or not _can_load(middle.inputs.lm)
+    ):
+        return Part(name)
+    else:
+        each, parameters = _timed_steps(middle, scratch, machines)
+        basis = "from a few steps, if no run stops early"
+    run_bytes = 4 * (first.graph.num_nodes * (len(first.graph.classes) + 2) + parameters)
+    workers = min(runs, machines.gpus or machines.cpus)
+    return Part(name, each * runs / workers, (run_bytes + _RECORD_BYTES) * runs, basis)
+
+
+def _timed_steps(trial: Trial, scratch: _Scratch, machines: Capacity) -> tuple[float, int]:
+    """A run's seconds on one worker, and its number of parameters."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    trainer, config = Trainer(trial, scratch, "plain"), trial.config
+    splits = [trainer.split(run) for run in trial.runs]
+    steps = fmean(trainer.schedule(trial.runs[0], split.train).steps for split in splits)
+    few = 1 if trial.inputs.lm else _STEPS
+    train = splits[-1].train[: config.batch_size and few * config.batch_size]
+    executor = trainer.executor([schedule := trainer.schedule(trial.runs[0], train)])
+    val = splits[0].val[: _NODES if trial.inputs.lm else 100 * _NODES]
+    evaluate = executor.evaluator(val[None])
+
+    def seconds(function: Any) -> float:
+        for _ in range(1 if trial.inputs.lm else 3):  # The first calls set things up.
+            started = time.perf_counter()
+            function()
+            if machines.gpus:
+                torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    epoch = seconds(lambda: executor.train_epoch(0)) * steps / schedule.steps
+    validations = config.epochs + trial.graph.num_nodes / len(splits[0].val)
+    scale = 1 if executor.model.evaluates_whole_graph else len(splits[0].val) / len(val)
+    total = config.epochs * epoch + validations * scale * seconds(evaluate)
+    torch.set_num_threads(threads)
+    return total, sum(weight.numel() for weight in executor.weights.values())
+
+
+def _row(run: RunSpec) -> tuple[str, ...]:
+    return run.graph, run.model, run.text_model
+
+
+def _said(seconds: float, disk_bytes: float) -> str:
+    unit, name = (1, "s") if seconds < 100 else (60, "min") if seconds < 6000 else (3600, "h")
+    return f"{seconds / unit:,.{int(seconds < 10 * unit)}f} {name} and {decimal(int(disk_bytes))}"
