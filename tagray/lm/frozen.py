@@ -164,6 +164,7 @@ def load(checkpoint: Checkpoint) -> FrozenLM:
     if checkpoint not in _loaded:
         _make_room(checkpoint)
         _loaded[checkpoint] = FrozenLM(checkpoint)
+    _loaded[checkpoint].checkpoint = checkpoint  # Its folder may have moved.
     return _loaded[checkpoint]
 
 
