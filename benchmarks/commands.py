@@ -15,6 +15,8 @@ from harness import Agreement, Result, Setting, clocked
 from pyg_loop import GRID
 
 from tagray import load_graph
+from tagray.data.graph import TextGraph
+from tagray.data.splits import draw_split
 from tagray.store.runs import RunStore
 
 HERE = Path(__file__).resolve().parent
@@ -22,7 +24,7 @@ HERE = Path(__file__).resolve().parent
 
 def gcn_grid(setting: Setting) -> Iterator[Result]:
     epochs, seeds = (15, 1) if setting.toy else (100, 5)
-    write_folder(setting.cora(), setting.folder / "graph")
+    _write(setting.cora(), setting)
     ours_s, ours = _tagray(setting, epochs, GRID, seeds=range(seeds))
     theirs_s, printed = clocked(_python, setting, HERE / "pyg_loop.py", "graph", epochs, seeds)
     agreement = Agreement.of_accuracy(ours, float(printed), setting.toy)
@@ -36,14 +38,20 @@ def short_runs(setting: Setting) -> Iterator[Result]:
     draws, epochs = {"seed": [0, 1, 2, 3, 4], "ratio": [0.1, 0.2, 0.3, 0.6]}, 20
     if setting.toy:
         grid, draws = {"lr": [0.03], "weight_decay": [5e-4]}, {"seed": [0, 1], "ratio": [0.6]}
-    write_folder(setting.cora() if setting.toy else load_graph("scipy"), setting.folder / "graph")
+    _write(setting.cora() if setting.toy else load_graph("scipy"), setting)
     ours_s, ours = _tagray(setting, epochs, grid, seeds=draws["seed"], ratios=draws["ratio"])
     space = json.dumps(grid | draws)
     theirs_s, printed = clocked(_python, setting, HERE / "stock_tune.py", "graph", epochs, space)
-    # The sides draw their own splits, of 75 validation nodes.
-    agreement = Agreement.of_accuracy(ours, float(printed.split()[-1]), toy=True)
+    agreement = Agreement.of_accuracy(ours, float(printed.split()[-1]), setting.toy)
     runs = np.prod([len(values) for values in (grid | draws).values()])
     yield Result(f"{runs} runs of {epochs} epochs", "stock Tune", 10, ours_s, theirs_s, agreement)
+
+
+def _write(graph: TextGraph, setting: Setting) -> None:
+    """With the splits, so that both sides use the same."""
+    write_folder(graph, setting.folder / "graph")
+    splits = [draw_split(graph, "random", seed) for seed in range(5)]
+    np.save(setting.folder / "graph/orders.npy", [[*s.train, *s.val, *s.test] for s in splits])
 
 
 def _tagray(setting: Setting, epochs: int, grid: Any, **draws: Any) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Training through a language model. A fit takes hours on a CPU, so both sides do one slice."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import takewhile
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 from harness import CACHE, ON_GPU, Agreement, Result, Setting, clocked, prepared
 from torch import Tensor
 
+from tagray.devices import native_precision
 from tagray.lm.checkpoint import DEFAULT_LM, SENTENCE_ENCODER
 from tagray.lm.frozen import load
 from tagray.training.evaluation import for_each_node
@@ -32,9 +34,10 @@ def classifier(setting: Setting) -> Iterator[Result]:
         executor.train_epoch(0)
         return executor.evaluator(val[None])()[0].cpu().numpy()
 
+    config, lm = trial.config, load(trial.inputs.lm)
+    rows = lm.tokenize([trial.graph.texts[v] for v in [*train, *val]], 512, special=True)
+
     def with_trainer() -> np.ndarray:
-        config, lm = trial.config, load(trial.inputs.lm)
-        rows = lm.tokenize([trial.graph.texts[v] for v in [*train, *val]], 512, special=True)
         data = [
             {"input_ids": row, "labels": labels[v]}
             for row, v in zip(rows, [*train, *val], strict=True)
@@ -48,7 +51,9 @@ def classifier(setting: Setting) -> Iterator[Result]:
             per_device_train_batch_size=config.batch_size,
             save_strategy="no",
             disable_tqdm=True,
-            bf16=ON_GPU,
+            bf16=native_precision() == "bf16",
+            fp16=native_precision() == "fp16",
+            dataloader_pin_memory=ON_GPU,
         )
         stock = transformers.Trainer(
             model,
@@ -61,7 +66,9 @@ def classifier(setting: Setting) -> Iterator[Result]:
         stock.train()
         return stock.predict(data[len(train) :]).predictions
 
-    new_model(trial.method, trial.config, trainer.tensors, 0)  # Imports, for both sides.
+    # Imports are timed on neither side.
+    trainer.executor([trainer.schedule(run, train)])
+    import_module("transformers.trainer")
     (ours_s, ours), (theirs_s, theirs) = clocked(with_tagray), clocked(with_trainer)
     accuracies = (float(np.mean(logits.argmax(1) == labels[val])) for logits in (ours, theirs))
     agreement = Agreement.of_accuracy(*accuracies, toy=setting.toy or not ON_GPU)

@@ -9,6 +9,7 @@ from generated import long_texts, random_model
 from harness import ON_GPU, Agreement, Result, Setting, clocked
 
 from tagray.devices import native_precision
+from tagray.lm.batching import map_batches
 from tagray.lm.checkpoint import Checkpoint, current_revision
 from tagray.lm.encode import Encode
 from tagray.lm.frozen import FrozenLM, load
@@ -84,5 +85,9 @@ def _in_batches(function: Any, rows: list[list[int]], size: int, sort: bool) -> 
     order, results = sorted(range(len(rows)), key=lambda i: sort and len(rows[i])), {}
     for start in range(0, len(rows), size):
         batch = order[start : start + size]
-        results.update(zip(batch, function([rows[i] for i in batch]), strict=True))
+        # It is cut in two only if it does not fit.
+        found = map_batches(
+            lambda part, b=batch: function([rows[b[i]] for i in part]), [1] * len(batch), size
+        )
+        results.update(zip(batch, found, strict=True))
     return [results[place] for place in range(len(rows))]

@@ -1,6 +1,7 @@
 """The loop that a PyG user writes. It imports nothing of tagray's.
 
-As a command, it reads two CSV files, makes TF-IDF features and trains a GCN grid:
+As a command, it reads two CSV files and each seed's order of the nodes, makes
+TF-IDF features and trains a GCN grid:
 
     python benchmarks/pyg_loop.py FOLDER EPOCHS SEEDS
 """
@@ -11,6 +12,7 @@ from itertools import product
 from statistics import mean
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -80,7 +82,7 @@ def fit(
     return best
 
 
-def read(folder: str) -> tuple[Tensor, Tensor, Tensor]:
+def read(folder: str) -> tuple[Tensor, ...]:
     import pandas as pd
     from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -90,14 +92,15 @@ def read(folder: str) -> tuple[Tensor, Tensor, Tensor]:
     ends = [
         torch.tensor(pd.Index(nodes["id"]).get_indexer(edges[end])) for end in edges.columns[:2]
     ]
-    return x, to_undirected(torch.stack(ends)), torch.tensor(nodes["label"].factorize()[0])
+    labels, orders = nodes["label"].factorize()[0], np.load(f"{folder}/orders.npy")
+    return x, to_undirected(torch.stack(ends)), torch.tensor(labels), torch.tensor(orders)
 
 
 def gcn_run(data: Any, epochs: int, seed: int, ratio: float = 0.6, **settings: float) -> float:
-    x, edge_index, labels = data
+    x, edge_index, labels, orders = data
     torch.manual_seed(seed)
-    order, count = torch.randperm(len(x)), len(x)
-    split = order[: int(ratio * count)], order[int(0.6 * count) : int(0.8 * count)]
+    order, count = orders[seed], len(x)
+    split = order[: round(ratio * count)], order[round(0.6 * count) : round(0.8 * count)]
     model = Network("gcn", x.size(1), int(labels.max()) + 1)
     optimizer = model.optimizer(**settings)
     return fit(model, optimizer, lambda nodes: model(x, edge_index)[nodes], labels, split, epochs)

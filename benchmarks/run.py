@@ -7,12 +7,12 @@ Without a GPU, the GPU rows run at toy size, where their ratios mean nothing.
 """
 
 import argparse
-import os
 import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
 
+import joblib
 from harness import Setting
 
 from tagray.devices import default_device, device_name
@@ -45,7 +45,7 @@ def main() -> None:
     cora = str(Path(args.cora).resolve()) if Path(args.cora).exists() else args.cora
 
     device, all_agree = default_device(), True
-    print(f"{device_name(device)}, {os.cpu_count()} cores")
+    print(f"{device_name(device)}, {joblib.cpu_count()} cores")
     for name in args.rows or ROWS:
         location, is_for_gpu = ROWS[name]
         module, function = location.split(".")

@@ -9,7 +9,6 @@ an epoch and validates. The language model has random weights, and is 384 wide.
 import argparse
 import multiprocessing
 import os
-import resource
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import psutil
 from generated import generated_graph, random_model, write_folder
 from harness import CACHE, Setting, clocked, prepared
 
-from tagray.devices import PeakMemory
+from tagray.devices import PeakMemory, host_peak_mb
 from tagray.training.loop import EarlyStopper
 from tagray.training.trial import Trainer
 
@@ -38,7 +37,7 @@ def measure(method: str, folder: Path, lm: str) -> tuple[float, float, float, fl
     grid = {"pretrain_epochs": 0} if method == "sheaformer" else {}
     fields = {"models": method, "datasets": folder, "lms": lm, "features": lm, "seeds": [0]}
     ready_s, [trial] = clocked(lambda: prepared(Setting(folder, "", False), 1, grid, **fields))
-    peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak_before = host_peak_mb() / 2**10
     trainer, [run] = Trainer(trial, CACHE), trial.runs
     split = trainer.split(run)
     executor = trainer.executor([trainer.schedule(run, split.train)])
@@ -50,7 +49,7 @@ def measure(method: str, folder: Path, lm: str) -> tuple[float, float, float, fl
         ready_s,
         epoch_s,
         peak - held * (trainer.tensors.device.type == "cpu"),
-        max(peak, peak_before),
+        max(host_peak_mb() / 2**10, peak_before),
     )
 
 

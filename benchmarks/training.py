@@ -1,7 +1,6 @@
 """Grids of graph methods: whole fits, with validation after each of equally many epochs."""
 
 import multiprocessing
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
+import joblib
 import torch
 import torch.nn.functional as F
 from generated import generated_graph, random_model
@@ -27,7 +27,7 @@ from tagray.training.tensors import GraphTensors
 from tagray.training.trial import Trial, run_trial
 
 Train = Callable[[Trial], list[float]]
-CORES = os.cpu_count() or 1
+CORES = joblib.cpu_count()
 SIDE_BY_SIDE = 8 if ON_GPU else CORES
 
 
@@ -60,6 +60,9 @@ def wide_sheaformer_grid(setting: Setting) -> Iterator[Result]:
 
 def sheaformer_grid(setting: Setting) -> Iterator[Result]:
     """Short relations and no pre-training, which change neither side's steps."""
+    if ON_GPU:
+        print("cpu-sheaformer  skipped: run it with CUDA_VISIBLE_DEVICES empty")
+        return
     grid = {"relation_context": 32, "relation_tokens": 16, "pretrain_epochs": 0}
     fields = {"datasets": setting.cora(), "lms": setting.model(DEFAULT_LM)}
     trials = _grid(setting, "sheaformer", 3, grid, seeds=[0], ratios=[0.1, 0.6], **fields)
@@ -110,7 +113,12 @@ def _timed(
 
 def _warm_up(train: Train, trial: Trial, threads: int, ready: Any) -> None:
     torch.set_num_threads(threads)
-    train(replace(trial, runs=trial.runs[:1], config=trial.config.model_copy(update={"epochs": 1})))
+    config = trial.config.model_copy(update={"epochs": 1})
+    try:
+        train(replace(trial, runs=trial.runs[:1], config=config))
+    except Exception:
+        ready.abort()
+        raise
     ready.wait()
 
 

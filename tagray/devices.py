@@ -1,12 +1,13 @@
 """What this process computes on."""
 
-import resource
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import torch
+
+SHARE_FOR_WEIGHTS = 0.8
+"""Of a GPU's memory. A larger model is spread over several."""
 
 
 def default_device() -> torch.device:
@@ -45,11 +46,15 @@ class PeakMemory:
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
-            with suppress(OSError):  # Only Linux can forget the peak of a worker's earlier runs.
+            with suppress(OSError):  # Forgets the peak of a worker's earlier runs.
                 Path("/proc/self/clear_refs").write_text("5")
 
     def megabytes(self) -> float:
         if self.on_gpu:
             return torch.cuda.max_memory_allocated() / 2**20
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak / (2**20 if sys.platform == "darwin" else 2**10)
+        return host_peak_mb()
+
+
+def host_peak_mb() -> float:
+    """getrusage would include the peak of the process that started this one."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ from safetensors.numpy import save
 from tagray.errors import DiskFull
 
 _SIZES = ".sizes.json"
-_ABANDONED_AFTER_S = 24 * 3600
+DAY_S = 24 * 3600
 
 
 @contextmanager
@@ -80,14 +79,12 @@ def discard(path: Path) -> None:
         shutil.rmtree(gone, ignore_errors=True) if gone.is_dir() else gone.unlink()
 
 
-def abandoned(root: Path) -> Iterator[Path]:
-    """What killed processes left in `root` or in one of its folders."""
-    for pattern in (".tune-*", ".partial-*", "*/.partial-*"):
-        for path in root.glob(pattern):
-            with suppress(FileNotFoundError):
-                newest = max(each.stat().st_mtime for each in (path, *path.rglob("*")))
-                if time.time() - newest > _ABANDONED_AFTER_S:
-                    yield path
+def discard_abandoned(root: Path, pattern: str, before: float) -> None:
+    """What killed processes left, if nothing in it has changed since `before`."""
+    for path in root.glob(pattern):
+        with suppress(FileNotFoundError):
+            if max(each.stat().st_mtime for each in (path, *path.rglob("*"))) < before:
+                discard(path)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -13,7 +13,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from tagray.devices import compute_dtype, default_device
+from tagray.devices import SHARE_FOR_WEIGHTS, compute_dtype, default_device
 from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
 
@@ -80,7 +80,7 @@ class FrozenLM:
             model = auto.from_pretrained(
                 self.checkpoint.folder,
                 dtype=dtype,
-                device_map="auto" if device.type == "cuda" else "cpu",
+                device_map=self._device_map(device),
                 quantization_config=_quantization(precision, dtype),
                 weights_only=True,
                 trust_remote_code=False,
@@ -95,6 +95,13 @@ class FrozenLM:
         if self.config.is_encoder_decoder:
             model = model.get_encoder()
         return model.eval().requires_grad_(False)
+
+    def _device_map(self, device: torch.device) -> Any:
+        """`auto` would also spread a model that fits on one card, which only slows it."""
+        if device.type == "cpu":
+            return "cpu"
+        fits = self.checkpoint.weight_bytes() < SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info()[1]
+        return {"": 0} if fits else "auto"
 
     def tokenize(
         self, texts: Sequence[str], max_tokens: int, special: bool = False

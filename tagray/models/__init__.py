@@ -71,7 +71,7 @@ def find_method(name: str) -> type["Method"]:
 
         return load_method(name)
     if name not in REGISTRY:
-        hint = "It is an option: --ensemble." if name == "ensemble" else "Or give FILE.py:Class."
+        hint = "For an ensemble, add --ensemble." * (name == "ensemble")
         raise unknown("method", name, REGISTRY, hint)
     module, attribute = REGISTRY[name].location.split(":")
     return getattr(import_module(f"{__name__}.{module}"), attribute)

@@ -27,8 +27,11 @@ def find_winners(
     if dataset is not None:
         manifests = _narrowed(manifests, _chooser(store, manifests, dataset))
     models = {point.model for manifest in manifests for point in manifest.points}
-    if model is not None and model not in models and ".py:" in model:
-        model = model.rpartition(":")[2]
+    if model is not None and ".py:" in model:
+        file, _, name = model.rpartition(":")
+        location = f"{Path(file).expanduser().resolve()}:{name}"
+        if manifests := [m for m in manifests if location in m.sources.values()]:
+            model = next(key for key, own in manifests[0].sources.items() if own == location)
     if model is not None and model not in models:
         raise unknown("method", model, models, "It must be one that was trained in this store.")
 

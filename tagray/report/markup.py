@@ -17,7 +17,11 @@ def csv(table: Table) -> str:
     """The title, the rows as they are printed, and the caption."""
     header, groups, _ = table.flat()
     rows = [[cell.text for cell in row] for group in groups for row in group]
-    return to_csv(pd.DataFrame([[table.title], header, *rows, [" ".join(table.caption)]]), False)
+    blank = [""] * (len(header) - 1)
+    return to_csv(
+        pd.DataFrame([[table.title, *blank], header, *rows, [" ".join(table.caption), *blank]]),
+        False,
+    )
 
 
 def markdown(table: Table) -> str:

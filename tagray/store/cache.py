@@ -155,6 +155,7 @@ class StageCache:
             seconds = time.perf_counter() - started + stage.shard_seconds(self)
             (scratch / "seconds.txt").write_text(str(seconds))
             (scratch / TITLE).write_text(stage.title)
+        self.checkpoint_file(stage).unlink(missing_ok=True)
 
     def model_seconds(self, stages: Iterable[Stage]) -> float | None:
         """What it took to build those of the stages, and of all behind them, that run a model."""

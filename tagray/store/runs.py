@@ -1,13 +1,15 @@
 """The run store, which is the record of every study. docs/store.md describes its files."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from filelock import SoftFileLock
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
@@ -16,12 +18,21 @@ from tagray.console import console
 from tagray.data.graph import TextGraph
 from tagray.data.saved import read_graph, write_graph
 from tagray.errors import DiskFull, TagrayError, unknown
-from tagray.files import abandoned, discard, is_whole, opens, refresh, write_arrays, write_bytes
+from tagray.files import (
+    DAY_S,
+    discard_abandoned,
+    is_whole,
+    opens,
+    refresh,
+    write_arrays,
+    write_bytes,
+)
 from tagray.hashing import digest
 from tagray.store.records import ENSEMBLE, Decided, GridPoint, Manifest, Record, RunSpec
 from tagray.store.upkeep import mark_used
 
 FORMAT = 1
+_LOCK_TIMEOUT_S = 20
 Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
 FittedArrays = Mapping[str, tuple[str, Arrays]]
@@ -69,8 +80,8 @@ class RunStore:
     def add_study(self, manifest: Manifest, graphs: Iterable[TextGraph]) -> None:
         if not self.exists():
             write_bytes(self._marker, json.dumps({"format": FORMAT}).encode())
-        for path in abandoned(self.root):
-            discard(path)
+        discard_abandoned(self.root, "*/.partial-*", time.time() - DAY_S)
+        discard_abandoned(self.root, ".tune-*", time.time() - 30 * DAY_S)  # A sweep may queue.
         for graph in graphs:
             if not is_whole(folder := self.root / "graphs" / graph.key):
                 write_graph(graph, folder)
@@ -131,20 +142,30 @@ class RunStore:
     def add_run(
         self,
         record: Record,
-        outputs: Arrays,
+        outputs: Arrays | None = None,
         weights: Arrays | None = None,
         fitted: FittedArrays | None = None,
     ) -> None:
         """The record goes last, so a run is either whole or absent."""
         run_id = record.spec.run_id
-        if self.is_done(run_id):  # Another sweep has finished it meanwhile.
-            return
-        record = record.model_copy(
-            update={"output_bytes": write_arrays(self._outputs(run_id), outputs)}
-        )
-        if weights is not None:
+        if weights is not None and not self.is_done(run_id):
             self.add_weights(run_id, weights, fitted or {})
-        write_bytes(self.record_file(run_id), record.model_dump_json().encode())
+        with self._only_writer(run_id):
+            if not self.is_done(run_id):  # Another sweep may have finished it meanwhile.
+                size = outputs and write_arrays(self._outputs(run_id), outputs)
+                record = record.model_copy(update={"output_bytes": size})
+                write_bytes(self.record_file(run_id), record.model_dump_json().encode())
+
+    @contextmanager
+    def _only_writer(self, run_id: str) -> Iterator[None]:
+        """A lock by a file's presence, which works on any disk. One held for long is a dead one."""
+        lock = SoftFileLock(self.root / "runs" / f".{run_id}.lock")
+        with suppress(OSError):
+            lock.acquire(timeout=_LOCK_TIMEOUT_S)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def add_weights(self, run_id: str, weights: Arrays, fitted: FittedArrays) -> None:
         """A fitted stage may be a whole language model, so the runs that share it share a file."""
@@ -203,9 +224,7 @@ class RunStore:
         if not isinstance(cause, str | TagrayError):
             cause = f"{type(cause).__name__}: {cause}"
         for run in runs:
-            if not self.is_done(run.run_id):  # Another sweep may have finished it meanwhile.
-                record = Record(spec=run, status="failed", error=str(cause))
-                write_bytes(self.record_file(run.run_id), record.model_dump_json().encode())
+            self.add_run(Record(spec=run, status="failed", error=str(cause)))
 
     def forget(self, run_ids: Iterable[str], *statuses: str) -> None:
         """Before a retry, so that from then on a record means that the run has ended."""

@@ -13,10 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tagray.files import abandoned, discard
+from tagray.files import DAY_S, discard, discard_abandoned
 
 TITLE = "title.txt"
-_RENEW_EVERY_S, _LEASE_LASTS_S = 30, 600
+_KEY = "[0-9a-f]" * 16
+"""Nothing else is touched, since the cache may be a folder that holds other things too."""
+_RENEW_EVERY_S, _LEASE_LASTS_S, _CLOCK_SLACK_S = 30, 600, 60
 _PRUNED = {"stages": "stage", "shards": "model results", "checkpoints": "checkpoint"}
 # These may have been paid for, or put there by hand.
 _KEPT = {"answers": "endpoint answers", "datasets": "dataset"}
@@ -39,15 +41,22 @@ def mark_used(path: Path) -> None:
 @contextmanager
 def lease(root: Path) -> Iterator[None]:
     folder, stop = root / "leases" / uuid.uuid4().hex, threading.Event()
-    with suppress(OSError):
-        folder.mkdir(parents=True)
-        (folder / "began").touch()
+    began = time.time() - _CLOCK_SLACK_S
 
     def renew() -> None:
-        while not stop.wait(_RENEW_EVERY_S):
-            mark_used(folder)
+        with suppress(OSError):  # A full disk may have room the next time.
+            if not (folder / "began").exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "began").touch()
+                os.utime(folder / "began", (began, began))
+        mark_used(folder)
 
-    threading.Thread(target=renew, daemon=True).start()
+    def keep() -> None:
+        while not stop.wait(_RENEW_EVERY_S):
+            renew()
+
+    renew()
+    threading.Thread(target=keep, daemon=True).start()
     try:
         yield
     finally:
@@ -58,7 +67,7 @@ def lease(root: Path) -> Iterator[None]:
 def entries(root: Path) -> Iterator[Entry]:
     since = _busy_since(root)
     for folder, kind in (_PRUNED | _KEPT).items():
-        for path in (root / folder).glob("[!.]*"):
+        for path in (root / folder).glob("[!.]*" if folder in _KEPT else _KEY + "*"):
             with suppress(FileNotFoundError):
                 used_at, title = path.stat().st_mtime, path / TITLE
                 size = sum(f.stat().st_size for f in (path, *path.rglob("*")) if f.is_file())
@@ -68,7 +77,7 @@ def entries(root: Path) -> Iterator[Entry]:
 
 def prune(root: Path, days: float) -> list[Entry]:
     """Delete and return the entries that are not in use, and have not been for this long."""
-    removed, before = [], time.time() - days * 24 * 3600
+    removed, before = [], time.time() - days * DAY_S
     for entry in list(entries(root)):
         # Looked at again, since a sweep may have started meanwhile.
         with suppress(FileNotFoundError):
@@ -76,8 +85,8 @@ def prune(root: Path, days: float) -> list[Entry]:
             if is_idle and entry.kind in _PRUNED.values():
                 discard(entry.path)
                 removed.append(entry)
-    for path in [*abandoned(root), *abandoned(root / "shards")]:
-        discard(path)
+    for pattern in ("*/.partial-*", "shards/*/.partial-*"):
+        discard_abandoned(root, pattern, min(time.time() - DAY_S, _busy_since(root)))
     return removed
 
 

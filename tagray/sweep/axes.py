@@ -78,6 +78,25 @@ def for_method(axes: Mapping[str, Any], name: str, method: type["Method"]) -> di
     return general | {k.removeprefix(prefix): v for k, v in axes.items() if k.startswith(prefix)}
 
 
+class Mismatch(TagrayError):
+    """Values that are each valid do not go together, such as a width and a number of heads."""
+
+
+def go_together(
+    name: str,
+    method: type["Method"],
+    defaults: Mapping[str, Any],
+    compared: Axes,
+    setting: Mapping[str, Any],
+) -> bool:
+    try:
+        for row in Space(compared).settings():
+            configured(name, method, {**defaults, **setting, **row})
+    except Mismatch:
+        return False
+    return True
+
+
 def configured(name: str, method: type["Method"], values: Mapping[str, Any]) -> "TrainConfig":
     try:
         return method.Config(**values)
@@ -85,7 +104,7 @@ def configured(name: str, method: type["Method"], values: Mapping[str, Any]) -> 
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
         if not first["loc"]:
-            raise TagrayError(f"{name}: {reason}.") from None
+            raise Mismatch(f"{name}: {reason}.") from None
         place = f"{name}.{first['loc'][0]}"
         if first["type"] == "missing":
             raise TagrayError(f"{place} has no default. Give it a value with --set.") from None

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
+import joblib
 import torch
 
 from tagray.sweep.remote import launch_settings
@@ -20,11 +21,9 @@ def capacity() -> Capacity:
     if launch.get("slurm") and (nodes := largest_workers(launch)):
         cpus, gpus = (int(sum(node[kind] for node in nodes)) for kind in ("CPU", "GPU"))
         return Capacity(cpus, gpus * (not os.environ.get("TAGRAY_PRETEND_GPUS")), is_remote=True)
-    from ray._private.utils import get_num_cpus  # It knows of containers' limits.
-
-    cpus = min(get_num_cpus(override_docker_cpu_warning=True), len(os.sched_getaffinity(0)))
+    cpus = joblib.cpu_count()  # It knows of a job's and a container's limits.
     nodes_in_job = int(os.environ.get("TAGRAY_NODES", 1))
-    return Capacity(nodes_in_job * max(1, cpus), nodes_in_job * torch.cuda.device_count())
+    return Capacity(nodes_in_job * cpus, nodes_in_job * torch.cuda.device_count())
 
 
 def largest_workers(launch: dict[str, Any]) -> list[dict[str, Any]]:

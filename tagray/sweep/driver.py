@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 
 from tagray.console import console, progress_bar
-from tagray.errors import DiskFull
+from tagray.errors import DiskFull, TagrayError
 from tagray.files import cache_root
 from tagray.report.page import with_page
 from tagray.report.results import Results, prune_weights
@@ -78,10 +78,14 @@ def _carry_out(plan: Plan, mirror: Mirror, prepare: bool) -> None:
     export_texts(plan, _cache())
 
 
-def work_here(study: Study, prepare: bool) -> None:
+def work_here(study: Study, study_id: str, prepare: bool) -> None:
     """A head's part. It also writes the report and the mirror, since the user may have gone."""
     with lease(cache_root()):
-        plan = plan_study(study)
+        if (plan := plan_study(study)).manifest.id != study_id:
+            raise TagrayError(
+                "The head planned other runs than the login node did. A dataset, a model or a "
+                "method's file has changed meanwhile, or is not on a disk that they share."
+            )
         _work(plan, mirror := Mirror(plan.store, plan.manifest), prepare)
     if not prepare:
         _concluded(plan, mirror)

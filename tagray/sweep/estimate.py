@@ -7,11 +7,13 @@ reads a few items, whose results stand in for all, and a method takes a few step
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from textwrap import shorten
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +31,8 @@ from tagray.sweep.plan import Plan
 from tagray.training.trial import Trainer, Trial
 
 _ITEMS, _STEPS, _NODES = 12, 3, 48
+_CALLS = 5
+"""Only the last is timed. The first warm up, and capture any CUDA graph."""
 _MOST_BYTES = 1 << 31
 """Of a model that is loaded on a CPU, and of a stand-in."""
 _RECORD_BYTES = 8000
@@ -65,9 +69,11 @@ def estimate(plan: Plan, cache: StageCache) -> list[Part]:
             earlier[_row(record.spec)].append(record)
     with tempfile.TemporaryDirectory() as folder:
         scratch = _Scratch(Path(folder), cache)
-        parts = list(_stage_parts(cache.missing(work.stages), scratch, machines))
+        parts = _stage_parts(cache.missing(work.stages), scratch, machines)
         for row, trials in rows.items():
-            parts.append(_run_part(trials, earlier[row], scratch, machines))
+            name = f"{count(sum(runs for _, runs in trials), 'run')} of {row[1]} on {row[2]}"
+            rehearse = partial(_run_part, name, trials, earlier[row], scratch, machines)
+            parts.append(_attempted(name, rehearse))
     return parts
 
 
@@ -81,25 +87,39 @@ class _Scratch(StageCache):
         return self.real[stage] if self.real.has(stage) else super().__getitem__(stage)
 
 
-def _stage_parts(stages: Sequence[Stage], scratch: _Scratch, machines: Capacity) -> Iterator[Part]:
+def _stage_parts(stages: Sequence[Stage], scratch: _Scratch, machines: Capacity) -> list[Part]:
+    """Stages of one name are added up."""
     parts: dict[tuple[str, str], Part] = {}
     for stage in stages:
-        ready = all(map(scratch.has, stage.dependencies)) and not stage.trains
-        ready = ready and not machines.is_remote and bool(stage.checkpoint or not stage.sharded)
-        if not ready or not _can_load(stage.checkpoint):
-            part = Part(stage.title)
-        elif isinstance(stage, ModelStage):
-            part = _rehearsed(stage, scratch, machines)
-        else:
-            started = time.perf_counter()
-            scratch.write(stage)
-            seconds = time.perf_counter() - started
-            part = Part("other stages", seconds, scratch[stage].size_bytes(), "measured")
+        part = _attempted(stage.title, partial(_stage_part, stage, scratch, machines))
         if (before := parts.get(key := (part.name, part.basis))) and before.seconds is not None:
-            seconds, size = before.seconds + (part.seconds or 0), before[2] + part[2]
-            part = Part(part.name, seconds, size, part.basis)
+            seconds = before.seconds + (part.seconds or 0)
+            part = part._replace(seconds=seconds, disk_bytes=before.disk_bytes + part.disk_bytes)
         parts[key] = part
-    return iter(parts.values())
+    return list(parts.values())
+
+
+def _attempted(name: str, rehearse: Callable[[], Part | None]) -> Part:
+    try:
+        return rehearse() or Part(name)
+    except Exception as error:  # The sweep may have the memory that this process lacks.
+        return Part(name, basis=f"not estimated ({shorten(str(error), 200)})")
+
+
+def _stage_part(stage: Stage, scratch: _Scratch, machines: Capacity) -> Part | None:
+    asks_endpoint = stage.sharded and not stage.checkpoint
+    if stage.trains or asks_endpoint or machines.is_remote or not _can_load(stage.checkpoint):
+        return None
+    if not all(map(scratch.has, stage.dependencies)):
+        return None
+    if isinstance(stage, ModelStage):
+        return _rehearsed(stage, scratch, machines)
+    if sum(scratch[other].size_bytes() for other in stage.dependencies) > _MOST_BYTES:
+        return None
+    started = time.perf_counter()
+    scratch.write(stage)
+    seconds = time.perf_counter() - started
+    return Part("other stages", seconds, scratch[stage].size_bytes(), "measured")
 
 
 def _can_load(model: Checkpoint | None) -> bool:
@@ -142,57 +162,58 @@ def _rehearsed(stage: ModelStage, scratch: _Scratch, machines: Capacity) -> Part
 
 
 def _run_part(
-    trials: list[tuple[Trial, int]], earlier: list[Record], scratch: _Scratch, machines: Capacity
-) -> Part:
-    first, runs = trials[0][0], sum(number for _, number in trials)
-    name = f"{count(runs, 'run')} of {first.runs[0].model} on {first.runs[0].text_model}"
-    # Starting weights change no step's time.
-    middle = trials[len(trials) // 2][0]
-    middle = replace(middle, inputs=replace(middle.inputs, pretrained=None))
-    if costs := [record.costs for record in earlier if record.costs]:
-        each, parameters = fmean(c.seconds for c in costs), costs[0].trainable_parameters
+    name: str,
+    trials: list[tuple[Trial, int]],
+    earlier: list[Record],
+    scratch: _Scratch,
+    machines: Capacity,
+) -> Part | None:
+    middle, runs = trials[len(trials) // 2][0], sum(number for _, number in trials)
+    inputs = replace(middle.inputs, pretrained=None)  # Starting weights change no step's time.
+    epochs = {trial.config.epochs for trial, _ in trials}
+    costs = [r.costs for r in earlier if r.costs and r.spec.params["epochs"] in epochs]
+    if costs := [own for own in costs if (own.device != "cpu") == bool(machines.gpus)]:
+        each, parameters = fmean(own.seconds for own in costs), costs[0].trainable_parameters
         basis = f"from {count(len(costs), 'earlier run')}"
-    elif (
-        machines.is_remote
-        or scratch.missing(middle.inputs.stages)
-        or not _can_load(middle.inputs.lm)
-    ):
-        return Part(name)
+    elif machines.is_remote or scratch.missing(inputs.stages) or not _can_load(inputs.lm):
+        return None
     else:
-        each, parameters = _timed_steps(middle, scratch, machines)
+        each, parameters = _timed_steps(replace(middle, inputs=inputs), scratch)
         basis = "from a few steps, if no run stops early"
-    run_bytes = 4 * (first.graph.num_nodes * (len(first.graph.classes) + 2) + parameters)
+    run_bytes = 4 * (middle.graph.num_nodes * (len(middle.graph.classes) + 2) + parameters)
     workers = min(runs, machines.gpus or machines.cpus)
     return Part(name, each * runs / workers, (run_bytes + _RECORD_BYTES) * runs, basis)
 
 
-def _timed_steps(trial: Trial, scratch: _Scratch, machines: Capacity) -> tuple[float, int]:
+def _timed_steps(trial: Trial, scratch: _Scratch) -> tuple[float, int]:
     """A run's seconds on one worker, and its number of parameters."""
+    trainer, config, is_slow = Trainer(trial, scratch), trial.config, bool(trial.inputs.lm)
+    steps = fmean(trainer.schedule(run, trainer.split(run).train).steps for run in trial.runs)
+    group = trainer.groups()[-1][: None if trainer.stacked else 1]
+    split = trainer.split(group[0])
+    train = split.train[: config.batch_size and config.batch_size * (1 if is_slow else _STEPS)]
+    executor = trainer.executor([trainer.schedule(run, train) for run in group])
+    val = split.val[: _NODES if is_slow else 100 * _NODES]
+    evaluate = executor.evaluator(np.tile(val, (len(group), 1)))
+
+    def seconds(function: Callable[[], torch.Tensor]) -> float:
+        for _ in range(1 if is_slow else _CALLS):
+            started = time.perf_counter()
+            function().cpu()
+        return (time.perf_counter() - started) / len(group)
+
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    trainer, config = Trainer(trial, scratch, "plain"), trial.config
-    splits = [trainer.split(run) for run in trial.runs]
-    steps = fmean(trainer.schedule(trial.runs[0], split.train).steps for split in splits)
-    few = 1 if trial.inputs.lm else _STEPS
-    train = splits[-1].train[: config.batch_size and few * config.batch_size]
-    executor = trainer.executor([schedule := trainer.schedule(trial.runs[0], train)])
-    val = splits[0].val[: _NODES if trial.inputs.lm else 100 * _NODES]
-    evaluate = executor.evaluator(val[None])
-
-    def seconds(function: Any) -> float:
-        for _ in range(1 if trial.inputs.lm else 3):  # The first calls set things up.
-            started = time.perf_counter()
-            function()
-            if machines.gpus:
-                torch.cuda.synchronize()
-        return time.perf_counter() - started
-
-    epoch = seconds(lambda: executor.train_epoch(0)) * steps / schedule.steps
-    validations = config.epochs + trial.graph.num_nodes / len(splits[0].val)
-    scale = 1 if executor.model.evaluates_whole_graph else len(splits[0].val) / len(val)
-    total = config.epochs * epoch + validations * scale * seconds(evaluate)
-    torch.set_num_threads(threads)
-    return total, sum(weight.numel() for weight in executor.weights.values())
+    try:
+        step = seconds(partial(executor.train_epoch, 0)) / executor.schedules[0].steps
+        validation = seconds(evaluate)
+    finally:
+        torch.set_num_threads(threads)
+    passes = config.epochs + 1.0
+    if not executor.model.evaluates_whole_graph:
+        passes = (config.epochs * len(split.val) + trial.graph.num_nodes) / len(val)
+    parameters = sum(weight[0].numel() for weight in executor.weights.values())
+    return config.epochs * steps * step + passes * validation, parameters
 
 
 def _row(run: RunSpec) -> tuple[str, ...]:

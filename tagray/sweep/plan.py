@@ -1,8 +1,9 @@
 """From a study to its runs. Every mistake that can be seen beforehand is refused here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -21,11 +22,11 @@ from tagray.store.cache import Stage, StageCache
 from tagray.store.records import GridPoint, Manifest, Metric
 from tagray.store.runs import RunStore
 from tagray.sweep import portfolio
-from tagray.sweep.axes import Axes, Choice, check_axes, choices, for_method
+from tagray.sweep.axes import Axes, Choice, check_axes, choices, for_method, go_together
 from tagray.sweep.ensemble import ensemble_point
 from tagray.sweep.rows import Draws, Row, grid_point
 from tagray.sweep.search import Search
-from tagray.sweep.spaces import Space
+from tagray.sweep.spaces import Space, as_axis
 from tagray.sweep.study import Study
 from tagray.sweep.text_models import TextModels
 from tagray.training.method import Method
@@ -112,8 +113,7 @@ def plan_study(study: Study) -> Plan:
         for given in study.models:
             planner.add(names[given], methods[names[given]], draws, study.features)
         for member in portfolio.members(study, graph) if study.portfolio_minutes else ():
-            name = member.model
-            planner.add(name, methods[name], draws, [member.features], member.settings, member.own)
+            planner.add(member.model, methods[member.model], draws, [member.features], member)
         if study.ensemble:
             planner.points.append(ensemble_point(planner.points[first:], study.metric))
 
@@ -149,21 +149,21 @@ class _Planner:
         method: type[Method],
         draws: Draws,
         features: Sequence[str],
-        settings: Mapping[str, Any] | None = None,
-        shown_keys: Sequence[str] = (),
+        member: portfolio.Member | None = None,
     ) -> None:
-        """A method's rows on one graph. `settings` are those of a portfolio's member."""
-        study, settings = self.study, settings or {}
-        defaults = for_method(draws.graph.defaults, name, method) | dict(settings)
+        """A method's rows on one graph."""
+        study, defaults = self.study, for_method(draws.graph.defaults, name, method)
+        defaults |= member.settings if member else {}
         if study.metric != "accuracy":
             defaults["stop_on"] = study.metric
         for space, compared in _axes(study, name, method):
+            space = replace(space, allows=partial(go_together, name, method, defaults, compared))
             found = list(choices(name, method, defaults, space, compared))
             for choice in islice(found, _SETTINGS_CHECKED):
                 method.check(choice.config, len(draws.graph.classes))
             is_search = space.varying and (study.searcher or study.scheduler)
             if is_search:  # One for each row.
-                found = list(choices(name, method, defaults, Space(space.axes, 1), compared))
+                found = list(choices(name, method, defaults, replace(space, samples=1), compared))
             rows = [
                 (choice, Row(name, method, text_model, draws))
                 for choice in found
@@ -173,11 +173,14 @@ class _Planner:
             if self.num_runs > MAX_RUNS:
                 raise TagrayError(f"A study holds at most {MAX_RUNS:,} runs. Split this one.")
             for choice, row in rows:
+                if member:
+                    shown = {key: getattr(choice.config, key) for key in member.own}
+                    apart = {"portfolio": True} if name in study.models else {}
+                    choice = Choice(choice.config, shown | choice.tuned, choice.compared | apart)
                 if is_search:
                     self._add_searches(row, choice, space)
                 else:
-                    shown = {key: getattr(choice.config, key) for key in shown_keys}
-                    self._add_point(row, choice._replace(tuned=shown | choice.tuned))
+                    self._add_point(row, choice)
 
     def _add_point(self, row: Row, choice: Choice) -> None:
         own = list(row.trials(choice.config))
@@ -191,8 +194,9 @@ class _Planner:
 
     def _add_searches(self, row: Row, choice: Choice, space: Space) -> None:
         study, fixed, slots = self.study, choice.config.model_dump(), []
+        allows = partial(go_together, row.name, row.method, fixed, {})
         score = f"val_{study.metric.replace('-', '_')}"
-        space = Space({key: space.axes[key] for key in space.varying}, space.samples)
+        space = replace(space, axes={key: space.axes[key] for key in space.varying}, allows=allows)
         for seed, ratio in row.draws.pairs:
             own = replace(row, draws=replace(row.draws, seeds=[seed], ratios=[ratio]))
             search = Search(own, fixed, space, study.searcher, study.scheduler, score)
@@ -205,7 +209,9 @@ class _Planner:
 
 def _axes(study: Study, name: str, method: type[Method]) -> Iterator[tuple[Space, Axes]]:
     """The tuned and the compared axes of the unchanged method, and then of each ablation."""
-    tuned = {**(method.grid if study.tune else {}), **for_method(study.grid, name, method)}
+    own = {key: as_axis(values) for key, values in method.grid.items()}
+    check_axes(own, {name: method}, tuned=True)
+    tuned = (own if study.tune else {}) | for_method(study.grid, name, method)
     compared = for_method(study.compare, name, method)
     for key in tuned.keys() & compared.keys():
         del (compared if f"{name}.{key}" in study.grid else tuned)[key]

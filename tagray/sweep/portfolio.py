@@ -35,13 +35,14 @@ ENCODERS = (
     Features("sentence-transformers/all-mpnet-base-v2", 768, 2.3),
     Features("intfloat/e5-large-v2", 1024, 8),
 )
+Round = tuple[tuple[str, dict[str, Any]], ...]
 # For each text model, first these: for neighbours that agree, that disagree, and that say nothing.
-_FIRST = (
+_FIRST: Round = (
     ("appnp", {"node_dropout": 0.5}),
     ("sign", {"label_hops": 3}),
     ("mlp", {}),
 )
-_THEN = (
+_THEN: Round = (
     ("gprgnn", {"alpha": 0.2, "label_hops": 3}),
     ("appnp", {"alpha": 0.2, "dropout": 0.7, "label_hops": 3}),
     ("gcn", {}),
@@ -71,9 +72,9 @@ def members(study: Study, graph: TextGraph) -> list[Member]:
 
 def _in_order(kinds: Sequence[Features], graph: TextGraph) -> Iterator[tuple[Features, Member]]:
     """Later text models are the stronger, so their further members come first."""
-    first = [(features, *each) for features in kinds for each in _FIRST]
-    then = [(features, *each) for features in reversed(kinds) for each in _THEN]
-    for features, model, own in (*first, *then):
+    first = [(features, each) for features in kinds for each in _FIRST]
+    then = [(features, each) for features in reversed(kinds) for each in _THEN]
+    for features, (model, own) in (*first, *then):
         if model == "sign" and features.name in ("tfidf", "bow"):  # It would make them dense.
             model, own = "gprgnn", own | {"alpha": 0.9}
         yield features, Member(model, features.name, _for_size(model, graph) | own, tuple(own))

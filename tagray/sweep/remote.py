@@ -17,6 +17,7 @@ from tagray.data.saved import read_graph, write_graph
 from tagray.errors import TagrayError, unknown
 from tagray.files import cache_root
 from tagray.hashing import digest, fields_of
+from tagray.models.user.source import local_folders
 from tagray.slurm import sweeps
 from tagray.slurm.schedulers import SMALLER_JOB, scheduler_of
 from tagray.slurm.state import ClusterState, user_home
@@ -82,7 +83,7 @@ def run_on_cluster(cluster: ClusterState, plan: "Plan", prepare: bool) -> None:
         console.print(f"Attaching to the sweep that is running on the cluster {cluster.name}.")
     else:
         console.print(f"Running on the cluster {cluster.name}. Logging out will not stop it.")
-        _submit(cluster, sweep, about, plan.study, prepare)
+        _submit(cluster, sweep, about, plan, prepare)
     try:
         status = _follow(cluster, sweep)
     except KeyboardInterrupt:
@@ -110,24 +111,27 @@ def _require_head(cluster: ClusterState) -> None:
 
 
 def _submit(
-    cluster: ClusterState, sweep: str, about: dict[str, str], study: Study, prepare: bool
+    cluster: ClusterState, sweep: str, about: dict[str, str], plan: "Plan", prepare: bool
 ) -> None:
     from tagray.data.load import load_graph
 
     datasets: list[Any] = []
-    for place, source in enumerate(study.datasets):
+    for place, source in enumerate(plan.study.datasets):
         if not isinstance(source, str | os.PathLike):  # It exists only in this process.
             graph = load_graph(source)
             folder = cluster.folder / "sweeps" / sweep / f"{place}-{graph.key}"
             write_graph(graph, folder)
             source = {"saved": folder}
         datasets.append(source)
-    declared = json.dumps(fields_of(replace(study, datasets=datasets)), default=_as_json)
+    declared = json.dumps(fields_of(replace(plan.study, datasets=datasets)), default=_as_json)
     cluster.write(f"sweeps/{sweep}/study", json.loads(declared))
     environment = {k: v for k, v in os.environ.items() if k.startswith(("MLFLOW_", "TAGRAY_"))}
     environment |= {"HOME": str(user_home()), "TAGRAY_CACHE": str(cache_root())}
     environment["HF_HUB_CACHE"] = HF_HUB_CACHE
-    arguments = ["-m", __name__, cluster.name, sweep, *(["--prepare"] * prepare)]
+    if plan.manifest.sources:  # The head must find the same local files.
+        folders = [os.environ.get("PYTHONPATH"), *map(str, local_folders(sys.path))]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    arguments = ["-m", __name__, cluster.name, sweep, plan.manifest.id, *(["--prepare"] * prepare)]
     call = {"arguments": arguments, "folder": str(Path.cwd()), "environment": environment}
     sweeps.request(cluster, sweep, about, call)
 
@@ -171,7 +175,7 @@ def _show_queue(cluster: ClusterState, shown: set[tuple[str, str]]) -> None:
                 console.print(f"Worker {number} is queued ({job.reason}).{hopeless}")
 
 
-def _main(name: str, sweep: str, *flags: str) -> None:
+def _main(name: str, sweep: str, study_id: str, *flags: str) -> None:
     """On the head."""
     from tagray.sweep.driver import work_here
 
@@ -182,7 +186,7 @@ def _main(name: str, sweep: str, *flags: str) -> None:
         for source in declared["datasets"]
     ]
     try:
-        work_here(Study(**declared), prepare=bool(flags))
+        work_here(Study(**declared), study_id, prepare=bool(flags))
     except KeyboardInterrupt:
         sys.exit(sweeps.INTERRUPTED)
     except TagrayError as error:

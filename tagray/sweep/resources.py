@@ -7,6 +7,7 @@ from typing import Any
 import ray
 import torch
 
+from tagray.devices import SHARE_FOR_WEIGHTS
 from tagray.store.cache import StageCache
 from tagray.sweep.cluster import Machines, check_gpu
 from tagray.training.trial import Trial
@@ -14,7 +15,6 @@ from tagray.training.trial import Trial
 _GIB = 1 << 30
 _CORES_PER_MODEL = 8
 _FITS_ANY_CARD = 8 * _GIB
-_SHARE_FOR_WEIGHTS = 0.8
 # By default glibc hands each large tensor back to the kernel, and faults its pages in again.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(_GIB), "MALLOC_TRIM_THRESHOLD_": str(2 * _GIB)}
 
@@ -23,7 +23,7 @@ def cards_for(model_bytes: int, machines: Machines) -> int:
     """Over how many of a node's GPUs a model is spread."""
     if model_bytes < _FITS_ANY_CARD or machines.node_gpus == 1:
         return 1
-    return min(machines.node_gpus, ceil(model_bytes / (_SHARE_FOR_WEIGHTS * card_bytes())))
+    return min(machines.node_gpus, ceil(model_bytes / (SHARE_FOR_WEIGHTS * card_bytes())))
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from tagray.devices import default_device
 from tagray.errors import TagrayError
 from tagray.hashing import digest
 from tagray.store.cache import StageCache
-from tagray.store.records import Decided, RunSpec, Tried
+from tagray.store.records import Decided, Record, RunSpec, Tried
 from tagray.store.runs import RunStore, under
 from tagray.sweep.axes import configured
 from tagray.sweep.rows import Row
@@ -105,8 +105,24 @@ class Search:
                 _carry_out(trial, cache, store, check, _Pruner(scheduler, run))
                 yield run
             if searcher:
-                _tell(searcher, number, setting, setting == suggestion, store, run)
+                self._tell(
+                    searcher, number, setting, setting == suggestion, store.record(run.run_id)
+                )
         store.decide(self.key, Decided(tried=tried, ended=True))
+
+    def _tell(
+        self, searcher: Any, number: str, setting: Any, was_suggested: bool, record: Record | None
+    ) -> None:
+        scores = {
+            k: v for k, v in (record.scores if record else {}).items() if k.startswith("val_")
+        }
+        if was_suggested and scores:
+            searcher.on_trial_complete(number, scores)
+            return
+        searcher.on_trial_complete(number, error=True)
+        if scores:  # A searcher without a seed suggests something else after a restart.
+            with suppress(NotImplementedError, ValueError):
+                searcher.add_evaluated_point(setting, scores[searcher.metric or self.score])
 
 
 class _Pruner:
@@ -147,22 +163,3 @@ def _carry_out(
     if (record := store.record(run_id)) and record.status != "failed":
         curves = under("curve.", store.outputs(run_id))
         pruner([dict(zip(curves, row, strict=True)) for row in zip(*curves.values(), strict=True)])
-
-
-def _tell(
-    searcher: Any,
-    number: str,
-    setting: dict[str, Any],
-    was_suggested: bool,
-    store: RunStore,
-    run: RunSpec,
-) -> None:
-    record = store.record(run.run_id)
-    scores = {f"val_{k}": v for k, v in under("val_", record.scores if record else {}).items()}
-    if was_suggested and scores:
-        searcher.on_trial_complete(number, scores)
-        return
-    searcher.on_trial_complete(number, error=True)
-    if scores:  # A searcher without a seed suggests something else after a restart.
-        with suppress(NotImplementedError, ValueError):
-            searcher.add_evaluated_point(setting, scores[searcher.metric])

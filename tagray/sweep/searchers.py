@@ -6,11 +6,15 @@ import pickle
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
+
 from tagray.errors import TagrayError
+from tagray.hashing import digest
 from tagray.sweep.spaces import Space, is_domain
 
 _SCORES = {"val_accuracy": "max", "val_macro_f1": "max", "val_loss": "min"}
-_SENT = ("ray.tune.search.", "ray.tune.schedulers.", "optuna.samplers.")
+_SENT = ("ray.tune.search.", "ray.tune.schedulers.", "optuna.samplers.", "numpy.random.")
+_ARRAYS = {"numpy.dtype", "numpy.ndarray", "numpy._core.multiarray._reconstruct"}
 
 
 def new_searcher(declared: Any, space: Space, score: str, seed: int) -> Any:
@@ -48,8 +52,8 @@ def new_scheduler(declared: Any, score: str, epochs: int) -> Any:
     from ray.tune.schedulers import ASHAScheduler
 
     if declared == "asha":
-        first = max(1, epochs // 20)
-        declared = ASHAScheduler(max_t=epochs, grace_period=first, reduction_factor=3)
+        first = max(1, epochs // 20)  # It gets no limit, since epochs may be searched too.
+        declared = ASHAScheduler(max_t=10**6, grace_period=first, reduction_factor=3)
     if not isinstance(declared, ASHAScheduler):
         raise TagrayError(f"scheduler cannot be {declared!r}. Give 'asha' or an ASHAScheduler.")
     if declared._time_attr not in ("training_iteration", "epoch"):
@@ -66,8 +70,12 @@ def _goal(own: str | None, score: str) -> tuple[str, str]:
     return own or score, _SCORES[own or score]
 
 
-def described(value: Any, depth: int = 5) -> Any:
+def described(value: Any, depth: int = 7) -> Any:
     """An object's class and settings as JSON values, for the key of a search."""
+    if isinstance(value, np.random.RandomState):
+        return digest(value.get_state())
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
     if isinstance(value, str | int | float | None):
         return value
     if depth and isinstance(value, list | tuple):
@@ -99,7 +107,9 @@ def unpacked(text: str) -> Any:
 
 class _OnlyTunesClasses(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _ARRAYS:  # A seeded sampler's state.
+            return super().find_class(module, name)
         found = super().find_class(module, name) if f"{module}.".startswith(_SENT) else None
-        if not (isinstance(found, type) and found.__module__.startswith(_SENT)):
+        if not getattr(found, "__module__", "").startswith(_SENT):
             raise pickle.UnpicklingError(f"it holds {module}.{name}")
         return found

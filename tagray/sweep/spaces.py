@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from math import inf, prod
@@ -48,7 +48,7 @@ def is_domain(value: Any) -> bool:
 
 def rounded(value: Any) -> Any:
     """Short enough for a table, and to be typed again."""
-    value = value.item() if isinstance(value, np.generic) else value
+    value = _plain(value)
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
@@ -58,6 +58,8 @@ class Space:
     """By parameter, a list of values or a Tune domain."""
     samples: int | None = None
     """The most settings to try."""
+    allows: Callable[[dict[str, Any]], bool] = lambda setting: True
+    """Whether a drawn setting's values go together."""
 
     @property
     def varying(self) -> list[str]:
@@ -81,13 +83,16 @@ class Space:
         random, drawn = np.random.RandomState(0), dict[str, dict[str, Any]]()
         for _ in range(DRAWS_PER_SAMPLE * self.budget):
             setting = {key: _draw(self.axes[key], random) for key in sorted(self.axes)}
-            drawn[repr(setting)] = setting
+            if self.allows(setting):
+                drawn[repr(setting)] = setting
             if len(drawn) == self.budget:
                 break
-        return list(drawn.values())
+        return list(drawn.values()) or [setting]  # Which then fails, and says why.
 
     def tidied(self, suggestion: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: rounded(v) if _is_span(self.axes[k]) else v for k, v in suggestion.items()}
+        return {
+            k: rounded(v) if _is_span(self.axes[k]) else _plain(v) for k, v in suggestion.items()
+        }
 
 
 def _is_span(axis: Any) -> bool:
@@ -98,4 +103,20 @@ def _draw(axis: Any, random: np.random.RandomState) -> Any:
     if _is_span(axis):
         return rounded(axis.sample(random_state=random))
     values = getattr(axis, "categories", axis)
-    return values[random.randint(len(values))]
+    return _plain(values[random.randint(len(values))])
+
+
+def as_axis(value: Any) -> Any:
+    if isinstance(value, dict) and "grid_search" in value:
+        value = value["grid_search"]
+    return value if is_domain(value) else as_list(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    """A single value stands for a list of one."""
+    value = _plain(value)
+    return list(map(_plain, value)) if isinstance(value, list | tuple | range) else [value]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tagray.models import method_names
-from tagray.sweep.spaces import is_domain
+from tagray.sweep.spaces import as_axis, as_list
 
 if TYPE_CHECKING:
     from tagray.data.graph import SplitKind
@@ -64,9 +64,9 @@ class Study:
 
     def __post_init__(self) -> None:
         for name in _LISTS:
-            object.__setattr__(self, name, _listed(getattr(self, name)))
+            object.__setattr__(self, name, as_list(getattr(self, name)))
         for name in _AXES:
-            axes = {key: _axis(values) for key, values in getattr(self, name).items()}
+            axes = {key: as_axis(values) for key, values in getattr(self, name).items()}
             object.__setattr__(self, name, axes)
 
     def run(self) -> "Results":
@@ -86,11 +86,11 @@ class Study:
         study = replace(self, **options)
         given = {axis for name in _AXES for axis in options.get(name, {})}
 
-        names = method_names(study.models).values()
+        dropped = {*method_names(self.models).values()} - {*method_names(study.models).values()}
 
         def stands(axis: str) -> bool:
             owner, _, key = axis.rpartition(".")
-            return axis not in given and key not in given and (owner in names or not owner)
+            return axis not in given and key not in given and owner not in dropped
 
         def merged(name: str) -> Any:
             kept = {axis: values for axis, values in getattr(self, name).items() if stands(axis)}
@@ -101,15 +101,3 @@ class Study:
             **{name: merged(name) for name in _AXES},
             ratios_on_own_split=self.ratios_on_own_split or "ratios" in options,
         )
-
-
-def _axis(value: Any) -> Any:
-    if isinstance(value, dict) and "grid_search" in value:
-        value = value["grid_search"]
-    return value if is_domain(value) else _listed(value)
-
-
-def _listed(value: Any) -> list[Any]:
-    if type(value).__module__ == "numpy":
-        value = value.tolist()
-    return list(value) if isinstance(value, list | tuple | range) else [value]

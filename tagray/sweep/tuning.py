@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import ray
@@ -81,6 +81,7 @@ class Tuning(tune.Callback):
     def __init__(self, plan: Plan, cache: StageCache, machines: Machines, on_runs: OnRuns) -> None:
         self.plan, self.cache, self.machines, self.on_runs = plan, cache, machines, on_runs
         self.crashes: Counter[tuple[str, int]] = Counter()
+        self.error: TagrayError | None = None
         self.reported: set[str] = set()
 
     def train(self, work: Work) -> None:
@@ -89,14 +90,23 @@ class Tuning(tune.Callback):
         for search in work.searches:
             store.forget((each.run_id for each in store.decided(search.key).tried), "failed")
         self.jobs: list[Trial | Search] = [*work.searches, *_scheduled(work.trials, workers)]
-        if self.jobs:
-            self._fit()
+        try:
+            if self.jobs:
+                self._fit()
+        except tune.TuneError:  # It wraps what a callback raises.
+            if self.error:
+                raise self.error from None
+            raise
+
+    def _abort(self, error: TagrayError) -> NoReturn:
+        self.error = error
+        raise error
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         if "disk_full" in result:
-            raise DiskFull(result["disk_full"])
+            self._abort(DiskFull(result["disk_full"]))
         self._still_waiting(trial)
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -109,7 +119,7 @@ class Tuning(tune.Callback):
         if self.crashes[attempt] > _CRASHES_ALLOWED:
             cause = f"worker died three times, perhaps out of memory. {trial.get_error()}"
             if not waiting:
-                raise TagrayError(f"With nothing left to train, a {cause}")
+                self._abort(TagrayError(f"With nothing left to train, a {cause}"))
             store.add_failures(waiting[:1], f"Its {cause}")
 
     def _still_waiting(self, trial: Any) -> list[RunSpec]:

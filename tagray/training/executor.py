@@ -13,6 +13,8 @@ from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
 
+_NODES_AT_ONCE = 1 << 16
+
 
 class Executor(ABC):
     """Trains a group of runs. Whatever it returns has the runs as its first dimension."""
@@ -24,6 +26,7 @@ class Executor(ABC):
 
     def __init__(self, model: Method, graph: GraphTensors, schedules: Sequence[Schedule]) -> None:
         self.model, self.graph, self.schedules = model, graph, schedules
+        torch.backends.cuda.matmul.allow_tf32 = True
         self.whole_graph = model.config.batch_size is None
         self.progress: dict[str, Tensor] = {}
         """How far the epoch has come, if the executor calls `after_step` within one."""
@@ -40,7 +43,10 @@ class Executor(ABC):
     def all_logits(self) -> Tensor:
         """[runs, nodes, classes], on the CPU."""
         nodes = np.tile(np.arange(self.graph.num_nodes), (len(self.schedules), 1))
-        return self.evaluator(nodes)().cpu()
+        # In pieces, since an evaluator holds the fields of all of its nodes.
+        pieces = 1 if self.model.evaluates_whole_graph else -(-nodes.size // _NODES_AT_ONCE)
+        parts = np.array_split(nodes, min(pieces, nodes.shape[1]), axis=1)
+        return torch.cat([self.evaluator(np.ascontiguousarray(part))().cpu() for part in parts], 1)
 
     def _optimizer(self, parameters: dict[str, Tensor], capturable: bool) -> torch.optim.Optimizer:
         model, config, alike = self.model, self.model.config, defaultdict(list)

@@ -70,7 +70,7 @@ class EarlyStopper:
         torch.where(improved, loss, self.best_loss, out=self.best_loss)
         torch.where(improved, self.epochs, self.best_epoch, out=self.best_epoch)
         for name, best in self.best_weights.items():
-            runs = improved.view(-1, *[1] * (best.dim() - 1))
+            runs = improved.view(-1, *[1] * (best.dim() - 1)).to(best.device)
             torch.where(runs, self.live_weights[name], best, out=best)
         self.running &= self.epochs - self.best_epoch < self.config.patience
 

@@ -70,8 +70,8 @@ class Trained(_WithModel, Fitted):
         else:
             [best] = loop.fit(executor, known.val[None], known.val_labels[None], checkpoints)
             diverged = best.diverged
-        checkpoints.path.unlink(missing_ok=True)
         if diverged:
+            checkpoints.path.unlink(missing_ok=True)
             raise TagrayError(f"Training the {self.role} diverged. Lower its learning rate.")
         for name, value in executor.model.learned().items():
             out[name] = value.cpu().numpy()

@@ -108,7 +108,6 @@ class Trainer:
         self.tensors = GraphTensors(trial.inputs, cache, device, sparse=sparse)
         self.fitted = fitted_arrays(trial.inputs.stages, cache)
         self.lm_seconds = cache.model_seconds(trial.inputs.stages)
-        torch.backends.cuda.matmul.allow_tf32 = True
 
     def split(self, run: RunSpec) -> Split:
         return draw_split(self.trial.graph, run.split, run.seed).at(run.ratio)

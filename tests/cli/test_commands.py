@@ -88,7 +88,7 @@ def test_a_mistake_has_no_traceback_and_a_dry_run_writes_nothing():
     refused = tagray("run", "--model", "gcnn", status=2)
     assert (refused.stdout, refused.stderr) == (
         "",
-        "Error: Unknown method 'gcnn'. Did you mean gcn?\n",
+        "Error: Unknown method 'gcnn'. Did you mean gcn or gprgnn?\n",
     )
     planned = tagray(
         "run",

@@ -131,6 +131,7 @@ def test_an_address_needs_a_model_and_no_secret(lm, address, message):
     assert "secret" not in str(error.value)
 
 
+@pytest.mark.slow
 def test_a_sweep_estimates_survives_kill_9_counts_refusals_and_stores_no_key(server, lm):
     graph = toy_graph(30)
     options = ["run", "--model=sheaformer", f"--dataset={write_folder(graph, Path('toy'))}"]

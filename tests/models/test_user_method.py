@@ -17,6 +17,7 @@ from ray import cloudpickle
 from tagray import Study, TagrayError, label_nodes
 from tagray.data.splits import draw_split
 from tagray.sweep.plan import plan_study
+from tagray.training.tensors import Sizes
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-method.md").read_text(), re.S)[1]
 LINEAR = """\
@@ -96,6 +97,7 @@ def test_a_folder_on_sys_path_counts_as_local():
         {"code/my.py": f"import sys; sys.path.insert(0, {str(Path('far').resolve())!r})\n{LINEAR}"}
     )
     assert train_here(study("code/my.py:Net"))[0].complete
+    assert not plan_study(study("code/my.py:Net")).pending()
     write({"far/late.py": "FACTOR = 2\n"})
     assert plan_study(study("code/my.py:Net")).pending()
 
@@ -138,9 +140,18 @@ def test_text_from_the_command_line_takes_the_defaults_type():
     assert repr(found) == repr([(s, False, k) for k in (7, "wide") for s in (2, 0.5)])
 
 
-def test_lazy_layers_learn():
-    write({"my.py": EXAMPLE.replace("GCNConv(in_channels", "GCNConv(-1")})
-    results, _ = train_here(study("my.py:SmoothGCN", grid={"epochs": 30}))
+def test_the_widths_go_by_name():
+    write({"my.py": EXAMPLE.replace("out_channels, hidden=64", "hidden=64, out_channels=7")})
+    [trial] = plan_study(study("my.py:SmoothGCN")).work.trials
+    net = trial.method(trial.config, Sizes({"x": 5}, 3)).net
+    assert (net.first.out_channels, net.second.out_channels) == (64, 3)
+
+
+def test_lazy_layers_learn_on_the_real_graph():
+    write(
+        {"my.py": EXAMPLE.replace("GCNConv(in_channels, hidden", "GCNConv(-1, hidden, cached=True")}
+    )
+    results, _ = train_here(study("my.py:SmoothGCN", datasets=toy_graph(300), grid={"epochs": 30}))
     assert results.table["mean"][0] > 85
 
 
@@ -155,6 +166,12 @@ def test_lazy_layers_learn():
         ("my.py", "return late", "return x, late", r"my.py, line 9: .* returned a tuple"),
         ("my.py", "Linear(in_channels", "Linear(7", r"my.py, line 11: RuntimeError: mat1"),
         ("my.py", "x, edge_index):", "x):", r"my.py, line 9: TypeError"),
+        (
+            "my.py",
+            "import late",
+            "import late; w = self.linear.weight; w.data = w.data + 0",
+            "in place",
+        ),
         ("my.py", "scale=1", "scale", r"Net.scale has no default"),
         (
             "my.py",

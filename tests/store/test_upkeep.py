@@ -43,6 +43,7 @@ def test_pruning_spares_what_a_sweep_holds(studies, empty_cache):
 
 def test_by_default_it_takes_only_what_is_old_and_can_be_made_again(studies, empty_cache):
     kept = [empty_cache / "answers/paid.jsonl", empty_cache / "datasets/cora/cora.pt"]
+    kept += [empty_cache / "checkpoints/my_model/weights.bin"]
     left_by_kills = [empty_cache / "stages/.partial-1/x.npy", empty_cache / "leases/1/began"]
     for path in (*kept, *left_by_kills):
         path.parent.mkdir(parents=True)

@@ -115,7 +115,7 @@ def test_it_is_marked_while_a_candidate_is_lacking_and_then_built_again(lost):
 )
 def test_the_portfolio_suits_the_graph_and_the_machine(nodes, machines, text_models, monkeypatch):
     monkeypatch.setattr(portfolio, "capacity", lambda: Capacity(*machines))
-    graph = replace(toy_graph(nodes), texts=["word " * 200] * nodes)
+    graph = replace(GRAPH, ids=[*map(str, range(nodes))], texts=["word " * 200] * nodes)
     study = Study(portfolio_minutes=20)
     members = portfolio.members(study, graph)
     assert len({member.features for member in members}) == text_models

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 from helpers import cache, toy_graph, train_here, with_labels
+from optuna.samplers import TPESampler
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 from ray.tune.search.optuna import OptunaSearch
@@ -135,8 +136,26 @@ def test_mistakes_are_refused_in_the_plan(fields, message):
         plan_study(study(**fields))
 
 
+def test_drawn_settings_that_do_not_go_together_are_passed_over():
+    grid = {"hidden": tune.choice(np.arange(4, 20)), "heads": 4, "epochs": [2, 40]}
+    for searcher in (None, "optuna"):
+        declared = study(models="gat", grid=grid, seeds=[0], samples=3, searcher=searcher)
+        results, _ = train_here(declared)
+        assert results.runs["status"].tolist() == ["done"] * 3
+
+
+def test_a_samplers_seed_names_the_search():
+    seeds = [described(OptunaSearch(sampler=TPESampler(seed=seed))) for seed in (1, 1, 2)]
+    assert seeds[0] == seeds[1] != seeds[2]
+
+
 def test_only_tunes_own_objects_reach_a_head():
-    for value in (*SPACE.values(), tune.qrandint(2, 8, 2), OptunaSearch(seed=3), ASHAScheduler()):
+    for value in (
+        *SPACE.values(),
+        tune.qrandint(2, 8, 2),
+        OptunaSearch(sampler=TPESampler(seed=3)),
+        ASHAScheduler(),
+    ):
         assert described(unpacked(packed(value))) == described(value)
     with pytest.raises(pickle.UnpicklingError):
         unpacked(base64.b64encode(pickle.dumps(os.getcwd)).decode())

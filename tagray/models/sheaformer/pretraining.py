@@ -65,9 +65,8 @@ class Pretraining(Stage):
         schedule = Schedule(self.seed, nodes, nodes * 0, len(nodes), self.schedule.batch_size)
         executor = PlainExecutor(model, graph, schedule)
         checkpoints = Checkpointer(cache.checkpoint_file(self))
-        loss = train_all_epochs(executor, checkpoints)
-        checkpoints.path.unlink(missing_ok=True)
-        if not loss.isfinite():
+        if not train_all_epochs(executor, checkpoints).isfinite():
+            checkpoints.path.unlink(missing_ok=True)
             raise TagrayError("Pre-training diverged. Lower pretrain_lr.")
         for name, value in model.adapter.state_dict(prefix="adapter.").items():
             out[name] = value.cpu().numpy()

@@ -1,6 +1,7 @@
 """An ordinary `nn.Module` as a method. docs/own-method.md gives the contract."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -17,6 +18,8 @@ from tagray.training.method import Method, TrainConfig
 from tagray.training.tensors import Sizes
 
 _PROBE_NODES, _PROBE_WIDTH = 101, 384
+_INPUT_NAMES = r"in(put)?_(channels|features|feats|dim|size)|(num_(node_)?|n_?)feat(ures)?"
+_OUTPUT_NAMES = r"out(put)?_(channels|features|feats|dim|size)|(num_|n_?)?class(es)?"
 
 
 class UserMethod(Method):
@@ -32,21 +35,31 @@ class UserMethod(Method):
         own, self.num_classes = getattr(self.source.module(), self.class_name), sizes.num_classes
         with self.source.blamed(_place(own.__init__)):
             arguments = {name: getattr(config, name) for name in self.arguments}
-            self.net = own(sizes.widths["x"], sizes.num_classes, **arguments)
+            widths = zip(_width_names(own), (sizes.widths["x"], sizes.num_classes), strict=True)
+            self.net = own(**dict(widths), **arguments)
         if any(map(nn.parameter.is_lazy, self.net.parameters())):
             with torch.no_grad():
                 self.eval()._logits(*_small_graph(sizes.widths["x"]))
+            for module in self.net.modules():  # With cached=True, PyG would keep that graph.
+                vars(module).update({k: None for k in vars(module) if k.startswith("_cached")})
 
     @classmethod
     def check(cls, config: TrainConfig, num_classes: int) -> None:
         """Takes a training step and a prediction on a small random graph."""
         with torch.random.fork_rng(devices=[]):
             model, graph = cls(config, Sizes({"x": _PROBE_WIDTH}, num_classes)), _small_graph()
+            places = {name: value.data_ptr() for name, value in model.learned().items()}
             loss = model.train()._logits(*graph).sum() + model._extra_loss()
             with cls.source.blamed(_place(model.net.forward)):
                 loss.backward()
             with torch.no_grad():
                 model.eval()._logits(*graph)
+        for name, value in model.net.state_dict().items():
+            if value.data_ptr() != places.get(f"net.{name}"):
+                raise TagrayError(
+                    f"{_place(model.net.forward)}: {name} is replaced during a step, so its value "
+                    "at the best epoch would be lost. Update it in place, as with copy_."
+                )
 
     @classmethod
     def encoder_name(cls, config: Any, features_model: str | None) -> None:
@@ -102,17 +115,31 @@ def load_method(location: str) -> type[Method]:
         arguments = _arguments(own)
         config = _config_class(arguments, getattr(own, "defaults", {}))
         grid = dict(getattr(own, "grid", {}))
-    if stray := grid.keys() - config.model_fields.keys():
-        raise unknown(f"parameter in the grid of {location}", min(stray), config.model_fields)
     declared = {"Config": config, "grid": grid, "version": int(digest(source, name)[:12], 16)}
     declared |= {"source": source, "class_name": name, "arguments": tuple(arguments)}
     return type(name, (UserMethod,), declared | {"location": f"{path}:{name}"})
 
 
+def _width_names(own: type[nn.Module]) -> tuple[str, str]:
+    """The arguments that take the input's width and the number of classes."""
+    names = list(inspect.signature(own).parameters)
+    if len(names) < 2:
+        raise TypeError("it must take in_channels and out_channels")
+    first, second = (
+        next((name for name in names if re.fullmatch(pattern, name)), names[place])
+        for place, pattern in enumerate((_INPUT_NAMES, _OUTPUT_NAMES))
+    )
+    if first == second or re.search("hid", second):
+        raise TypeError("name the argument for the number of classes out_channels")
+    return first, second
+
+
 def _arguments(own: type[nn.Module]) -> dict[str, tuple[Any, Any]]:
-    """The type and default of each argument after the two widths that can be a setting."""
+    """The type and default of each argument, other than the two widths, that can be a setting."""
     found = {}
-    for name, argument in list(inspect.signature(own).parameters.items())[2:]:
+    for name, argument in inspect.signature(own).parameters.items():
+        if name in _width_names(own):
+            continue
         default = ... if argument.default is argument.empty else argument.default
         is_named = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
         if is_named and (default is ... or isinstance(default, int | float | str | tuple | None)):

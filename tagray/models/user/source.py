@@ -4,10 +4,10 @@ Workers run this copy, so an edit during a sweep cannot give one run's id to oth
 """
 
 import ast
-import os
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +24,7 @@ from tagray.errors import TagrayError
 from tagray.hashing import digest
 
 _MAIN = ""
+_NEVER_LOCAL = {"tagray", "torch", "torch_geometric", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,11 @@ class Source:
 
     @classmethod
     def read(cls, path: Path) -> "Source":
-        """Local files are those beside it, in the working folder, or where it points sys.path."""
-        listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        roots = [path.parent, Path.cwd(), *map(Path, listed)]
-        before, first = list(sys.path), cls(_with_imports(path, roots))
-        try:
-            first.module()
-            added = [Path(entry) for entry in sys.path if entry not in before]
-        finally:
-            sys.path[:] = before
+        """Local files are those beside it, in the working folder, or on sys.path uninstalled."""
+        roots = [path.parent, Path.cwd(), *local_folders(sys.path)]
+        first = cls(_with_imports(path, roots))
+        first.module()
+        added = local_folders(_finder.added_to_path)
         return cls(_with_imports(path, [*added, *roots])) if added else first
 
     @cached_property
@@ -53,11 +50,16 @@ class Source:
         if _finder.source != self:
             for name in {*_finder.files, *(files := self._by_import_name())}:
                 sys.modules.pop(name, None)
-            _finder.source, _finder.files = self, files
+            _finder.source, _finder.files, _finder.added_to_path = self, files, []
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)
-        with self.blamed():
-            return import_module(f"tagray_user_{self.key}")
+        before = list(sys.path)
+        try:
+            with self.blamed():
+                return import_module(f"tagray_user_{self.key}")
+        finally:  # So that one method's folders are never searched for another's files.
+            _finder.added_to_path += [entry for entry in sys.path if entry not in before]
+            sys.path[:] = before
 
     def _by_import_name(self) -> dict[str, tuple[str, bytes]]:
         return {name or f"tagray_user_{self.key}": file for name, file in self.files.items()}
@@ -78,6 +80,19 @@ class Source:
                 places, reason = [f"{error.filename}, line {error.lineno or 1}"], error.msg
             place = [otherwise or self.files[_MAIN][0], *places][-1]
             raise TagrayError(f"{place}: {type(error).__name__}: {reason}") from None
+
+
+def local_folders(entries: Iterable[str]) -> list[Path]:
+    """Those entries of an import path that hold no installed packages."""
+    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
+    return [
+        folder
+        for folder in (Path(entry).absolute() for entry in entries)
+        if folder.is_dir()
+        and not any(map(folder.is_relative_to, installed))
+        and not {"site-packages", "dist-packages"} & {*folder.parts}
+        and not any(folder.glob("*.dist-info"))
+    ]
 
 
 def _with_imports(main: Path, roots: list[Path]) -> dict[str, tuple[str, bytes]]:
@@ -110,7 +125,7 @@ def _imports(text: bytes, package: str) -> Iterator[str]:
 def _located(name: str, roots: list[Path]) -> dict[str, Path]:
     """The file of a local module, and those of the packages above it."""
     parts = name.split(".")
-    if parts[0] != "tagray" and parts[0] not in sys.stdlib_module_names:
+    if parts[0] not in _NEVER_LOCAL:
         for root in roots:
             stem = root.joinpath(*parts).absolute()
             for path in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
@@ -124,6 +139,7 @@ def _located(name: str, roots: list[Path]) -> dict[str, Path]:
 class _Finder(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     source: Source | None = None
     files: dict[str, tuple[str, bytes]] = {}
+    added_to_path: list[str] = []
 
     def find_spec(self, fullname: str, *_: Any, **__: Any) -> ModuleSpec | None:
         return spec_from_loader(fullname, self) if fullname in self.files else None
