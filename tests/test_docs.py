@@ -22,7 +22,7 @@ def blocks(page, language):
 
 
 def commands(text):
-    lines = re.findall(r"^ *((?:tagray|python sweeps/\S+) .*)", text.replace("\\\n", ""), re.M)
+    lines = re.findall(r"^ *((?:tagray|python sweeps/\S+) [^&\n]*)", text.replace("\\\n", ""), re.M)
     return [shlex.split(line, comments=True) for line in lines]
 
 

@@ -206,7 +206,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         # With Arrow's types, a column of long ids with a gap does not turn into floats.
         frame = pd.read_parquet(io.BytesIO(read_bytes(path)), dtype_backend="pyarrow")
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, LookupError, TypeError, NotImplementedError) as error:
         raise TagrayError(f"Cannot read {path} as Parquet: {error}") from None
     return frame.reset_index() if any(frame.index.names) else frame
 

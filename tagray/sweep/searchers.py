@@ -13,7 +13,13 @@ from tagray.hashing import digest
 from tagray.sweep.spaces import Space, is_domain
 
 _SCORES = {"val_accuracy": "max", "val_macro_f1": "max", "val_loss": "min"}
-_SENT = ("ray.tune.search.", "ray.tune.schedulers.", "optuna.samplers.", "numpy.random.")
+_SENT = (
+    "ray.tune.search.",
+    "ray.tune.schedulers.",
+    "optuna.samplers.",
+    "optuna.search_space.",
+    "numpy.random.",
+)
 _ARRAYS = {"numpy.dtype", "numpy.ndarray", "numpy._core.multiarray._reconstruct"}
 
 

@@ -90,9 +90,7 @@ class Space:
         return list(drawn.values()) or [setting]  # Which then fails, and says why.
 
     def tidied(self, suggestion: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            k: rounded(v) if _is_span(self.axes[k]) else _plain(v) for k, v in suggestion.items()
-        }
+        return {k: rounded(v) if _is_span(self.axes[k]) else v for k, v in suggestion.items()}
 
 
 def _is_span(axis: Any) -> bool:
@@ -103,12 +101,14 @@ def _draw(axis: Any, random: np.random.RandomState) -> Any:
     if _is_span(axis):
         return rounded(axis.sample(random_state=random))
     values = getattr(axis, "categories", axis)
-    return _plain(values[random.randint(len(values))])
+    return values[random.randint(len(values))]
 
 
 def as_axis(value: Any) -> Any:
     if isinstance(value, dict) and "grid_search" in value:
         value = value["grid_search"]
+    if is_domain(value) and not _is_span(value):
+        return type(value)(as_list(value.categories)).uniform()
     return value if is_domain(value) else as_list(value)
 
 

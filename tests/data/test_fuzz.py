@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import frames, toy_graph, write_folder
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tagray import Study, TagrayError, limits, load_graph
@@ -68,6 +68,7 @@ def samples():
 @pytest.mark.parametrize("name", samples())
 @fuzz
 @given(EDITS)
+@example([(0.625, 1, b"1")])  # In Parquet, this hits pandas' metadata.
 def test_damaged_files(name, edits):
     content = samples()[name]
     for share, removed, inserted in edits:

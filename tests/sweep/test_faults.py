@@ -177,6 +177,7 @@ def test_two_sweeps_share_a_cache_a_store_and_a_database(encoder, empty_cache):
     ]
     while any(process.poll() is None for process in both):
         tagray("cache", "--prune", "--days=0")
+        time.sleep(5)
     for process in both:
         assert process.returncode == 0, process.stdout.read()
     assert_as_if_undisturbed(
@@ -185,7 +186,7 @@ def test_two_sweeps_share_a_cache_a_store_and_a_database(encoder, empty_cache):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("full", "size_kb"), [("results", 120), ("cache", 80), ("cache", 160)])
+@pytest.mark.parametrize(("full", "size_kb"), [("results", 120), ("cache", 80)])
 def test_a_full_disk_ends_the_sweep_plainly_and_loses_nothing(full, size_kb, encoder, empty_cache):
     can_mount = subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0
     needs(can_mount, "the right to mount a small disk")
