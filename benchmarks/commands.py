@@ -26,7 +26,7 @@ def gcn_grid(setting: Setting) -> Iterator[Result]:
     epochs, seeds = (15, 1) if setting.toy else (100, 5)
     _write(setting.cora(), setting)
     ours_s, ours = _tagray(setting, epochs, GRID, seeds=range(seeds))
-    theirs_s, printed = clocked(_python, setting, HERE / "pyg_loop.py", "graph", epochs, seeds)
+    theirs_s, printed = clocked(run_python, setting, HERE / "pyg_loop.py", "graph", epochs, seeds)
     agreement = Agreement.of_accuracy(ours, float(printed), setting.toy)
     yield Result(
         f"{6 * seeds} runs of {epochs} epochs", "a PyG loop", 3, ours_s, theirs_s, agreement
@@ -41,7 +41,7 @@ def short_runs(setting: Setting) -> Iterator[Result]:
     _write(setting.cora() if setting.toy else load_graph("scipy"), setting)
     ours_s, ours = _tagray(setting, epochs, grid, seeds=draws["seed"], ratios=draws["ratio"])
     space = json.dumps(grid | draws)
-    theirs_s, printed = clocked(_python, setting, HERE / "stock_tune.py", "graph", epochs, space)
+    theirs_s, printed = clocked(run_python, setting, HERE / "stock_tune.py", "graph", epochs, space)
     agreement = Agreement.of_accuracy(ours, float(printed.split()[-1]), setting.toy)
     runs = np.prod([len(values) for values in (grid | draws).values()])
     yield Result(f"{runs} runs of {epochs} epochs", "stock Tune", 10, ours_s, theirs_s, agreement)
@@ -59,12 +59,12 @@ def _tagray(setting: Setting, epochs: int, grid: Any, **draws: Any) -> tuple[flo
     options = [f"--set={key}={','.join(map(str, values))}" for key, values in axes.items()]
     options += [f"--{key}={','.join(map(str, values))}" for key, values in draws.items()]
     command = "-m", "tagray", "run", "--model=gcn", "--dataset=graph", *options
-    seconds, _ = clocked(_python, setting, *command)
+    seconds, _ = clocked(run_python, setting, *command)
     records = RunStore.existing(setting.folder / "results").records().values()
     return seconds, mean(record.scores["val_accuracy"] for record in records)
 
 
-def _python(setting: Setting, *arguments: Any) -> str:
+def run_python(setting: Setting, *arguments: Any) -> str:
     environment = {"TAGRAY_CACHE": str(setting.folder / "cache"), "TAGRAY_CLUSTER": "none"}
     environment |= {"MLFLOW_TRACKING_URI": "", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(

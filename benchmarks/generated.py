@@ -19,7 +19,6 @@ def generated_graph(nodes: int, edges: int, classes: int, width: int = 16) -> Te
     """
     random = np.random.RandomState(0)
     labels = np.arange(nodes) % classes
-    # At ogbn-arxiv's size, this gives about its largest degree of 13,000.
     popularity = (1 + random.permutation(nodes)) ** -0.72
     cited = random.choice(nodes, edges, p=popularity / popularity.sum())
     citing = random.randint(nodes - classes, size=edges)

@@ -60,6 +60,11 @@ class Result(NamedTuple):
         )
 
 
+def located(dataset: str) -> str:
+    """Commands run in a scratch folder."""
+    return str(Path(dataset).resolve()) if Path(dataset).exists() else dataset
+
+
 def clocked(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     started = time.perf_counter()
     result = function(*arguments)

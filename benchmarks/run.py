@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 import joblib
-from harness import Setting
+from harness import Setting, located
 
 from tagray.devices import default_device, device_name
 
@@ -42,7 +42,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
-    cora = str(Path(args.cora).resolve()) if Path(args.cora).exists() else args.cora
+    cora = located(args.cora)
 
     device, all_agree = default_device(), True
     print(f"{device_name(device)}, {joblib.cpu_count()} cores")

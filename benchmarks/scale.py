@@ -1,7 +1,8 @@
 """One epoch of six methods on generated graphs of a tenth of ogbn-arxiv's size, and of all of it.
 
-Each line is a fresh process that reads the CSV files, splits, builds what stages it lacks, trains
-an epoch and validates. The language model has random weights, and is 384 wide.
+Each line is a fresh process that reads the CSV files, splits, builds what stages it lacks, and
+trains epochs with validation for 15 s or at least once. The language model has random weights, and is
+384 wide.
 
     python benchmarks/scale.py [--nodes N] [METHOD ...]
 """
@@ -11,6 +12,7 @@ import multiprocessing
 import os
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
@@ -23,6 +25,7 @@ from tagray.training.trial import Trainer
 
 METHODS = ("gcn", "gat", "sage", "hybrid", "engine", "sheaformer")
 NODES, EDGES, CLASSES, WIDTH = 169_343, 1_200_000, 40, 384
+_REPEAT_FOR_S = 15
 
 
 def write(folder: Path, nodes: int) -> None:
@@ -43,7 +46,10 @@ def measure(method: str, folder: Path, lm: str) -> tuple[float, float, float, fl
     executor = trainer.executor([trainer.schedule(run, split.train)])
     held, memory = psutil.Process().memory_info().rss / 2**30, PeakMemory(trainer.tensors.device)
     val = split.val[None], trial.graph.labels[split.val][None]
-    epoch_s, _ = clocked(lambda: EarlyStopper(executor, *val).update(executor.train_epoch(0)))
+    stopper, times = EarlyStopper(executor, *val), []
+    while sum(times) < _REPEAT_FOR_S:  # A process's first epoch also pays for fresh memory.
+        times.append(clocked(lambda: stopper.update(executor.train_epoch(len(times))))[0])
+    epoch_s = median(times)
     peak = memory.megabytes() / 2**10
     return (
         ready_s,

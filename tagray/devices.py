@@ -1,11 +1,13 @@
 """What this process computes on."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import torch
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 SHARE_FOR_WEIGHTS = 0.8
 """Of a GPU's memory. A larger model is spread over several."""
 
@@ -29,6 +31,14 @@ def compute_dtype(precision: str) -> torch.dtype:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each large tensor back to the kernel, and fault its pages in again."""
+    with suppress(AttributeError):  # Other C libraries have no mallopt.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -27,6 +27,7 @@ class SAGE(GNN):
         outer_fanout: PositiveInt = 10
         """How many of each node beyond."""
 
+    version = 2
     drops_input = False
     evaluates_whole_graph = True
 

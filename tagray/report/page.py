@@ -35,7 +35,8 @@ def with_page(results: Results) -> Results:
     path = store.root / "reports" / f"{name}-{manifest.id}.html"
     written = (store.record_file(run_id).stat().st_mtime for run_id in manifest.run_ids)
     try:
-        if not (results.complete and path.exists()) or path.stat().st_mtime <= max(written):
+        is_whole = path.exists() and path.read_bytes().endswith(b"</html>")
+        if not (results.complete and is_whole) or path.stat().st_mtime <= max(written):
             write_bytes(path, html(Analysis(results, manifest.metric)).encode())
     except Exception as error:  # It must not hide a finished table.
         console.print(f"The HTML report was not written ({error}). `tagray report` tries again.")

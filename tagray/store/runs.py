@@ -32,7 +32,7 @@ from tagray.store.records import ENSEMBLE, Decided, GridPoint, Manifest, Record,
 from tagray.store.upkeep import mark_used
 
 FORMAT = 1
-_LOCK_TIMEOUT_S = 20
+_LOCK_TIMEOUT_S = 10
 Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
 FittedArrays = Mapping[str, tuple[str, Arrays]]
@@ -159,13 +159,13 @@ class RunStore:
     @contextmanager
     def _only_writer(self, run_id: str) -> Iterator[None]:
         """A lock by a file's presence, which works on any disk. One held for long is a dead one."""
-        lock = SoftFileLock(self.root / "runs" / f".{run_id}.lock")
+        lock = SoftFileLock(path := self.root / "outputs" / f".{run_id}.lock")
         with suppress(OSError):
             lock.acquire(timeout=_LOCK_TIMEOUT_S)
         try:
             yield
         finally:
-            lock.release()
+            lock.release() if lock.is_locked else path.unlink(missing_ok=True)
 
     def add_weights(self, run_id: str, weights: Arrays, fitted: FittedArrays) -> None:
         """A fitted stage may be a whole language model, so the runs that share it share a file."""

@@ -15,8 +15,6 @@ from tagray.training.trial import Trial
 _GIB = 1 << 30
 _CORES_PER_MODEL = 8
 _FITS_ANY_CARD = 8 * _GIB
-# By default glibc hands each large tensor back to the kernel, and faults its pages in again.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(_GIB), "MALLOC_TRIM_THRESHOLD_": str(2 * _GIB)}
 
 
 def cards_for(model_bytes: int, machines: Machines) -> int:
@@ -46,7 +44,7 @@ def stage_workers(machines: Machines, model_bytes: int) -> tuple[int, dict[str, 
     # A model's matrix products scale well over a few cores, and each copy costs memory.
     fitting = machines.node_memory // (2 * model_bytes + _GIB)
     cpus = machines.node_cpus // max(1, min(machines.node_cpus // _CORES_PER_MODEL, fitting))
-    return machines.cpus // cpus, {"num_cpus": cpus, "runtime_env": {"env_vars": _KEEP_MEMORY}}
+    return machines.cpus // cpus, {"num_cpus": cpus}
 
 
 def trial_resources(

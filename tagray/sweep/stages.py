@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tagray.console import progress_bar
+from tagray.devices import keep_freed_memory
 from tagray.stages.text import ModelStage
 from tagray.store.cache import Stage, StageCache
 from tagray.sweep.cluster import Machines, check_gpu
@@ -24,6 +25,7 @@ class _Worker:
     def run(self, job: Job | None) -> None:
         if job is not None:
             check_gpu()
+            keep_freed_memory()
             job()
 
 

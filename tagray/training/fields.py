@@ -79,7 +79,7 @@ def receptive_fields(
     b goes by the key b * num_nodes + node.
 
     With sample = (fan-outs, noise [batches]), a node that is first reached after h hops keeps a
-    uniform sample of fanouts[h] of its arcs, which the batch's noise decides.
+    sample of fanouts[h] of its arcs, which the batch's noise decides.
     """
     num_batches, num_nodes = len(outputs), graph.width
     batch, place = (outputs != PADDING).nonzero(as_tuple=True)
@@ -89,9 +89,10 @@ def receptive_fields(
     node_counts, arc_counts = [outputs.size(1)], [0]
 
     for hop in range(hops):
-        arc, owner = ragged_entries(graph.offsets, node)
         if sample:
-            arc, owner = _sampled(arc, owner, sample[0][hop], sample[1][batch[owner]])
+            arc, owner = _sampled(graph.offsets, node, sample[0][hop], sample[1][batch])
+        else:
+            arc, owner = ragged_entries(graph.offsets, node)
         arc_batch, target = batch[owner], place[owner]
         keys = torch.cat([seen_keys, arc_batch * num_nodes + graph.columns[arc]])
         distinct, inverse = keys.unique(return_inverse=True)
@@ -116,11 +117,20 @@ def receptive_fields(
     return Field(node, arc, source, target, tuple(node_counts), tuple(arc_counts[1:]))
 
 
-def _sampled(arc: Tensor, owner: Tensor, fanout: int, noise: Tensor) -> tuple[Tensor, Tensor]:
-    shuffled = ((owner << 32) + scramble(arc + noise)).argsort(stable=True)
-    rank = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
-    kept = shuffled[rank < fanout]
-    return arc[kept], owner[kept]
+def _sampled(offsets: Tensor, nodes: Tensor, fanout: int, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """As `ragged_entries`, in a time that does not grow with a hub's degree.
+
+    A node's arcs lie in a shuffled order. That is turned by a random amount and cut into `fanout`
+    stretches, of which each gives one arc, so all are equally likely.
+    """
+    degrees = offsets[nodes + 1] - offsets[nodes]
+    counts = degrees.clamp(max=fanout)
+    owner = torch.repeat_interleave(counts)
+    stretch = torch.arange(len(owner), device=nodes.device) - (counts.cumsum(0) - counts)[owner]
+    first, degree, count, noise = offsets[nodes][owner], degrees[owner], counts[owner], noise[owner]
+    low, high = stretch * degree // count, (stretch + 1) * degree // count
+    place = low + scramble(first + stretch + noise) % (high - low)
+    return first + (place + scramble(~first + noise) % degree) % degree, owner
 
 
 class Segment:

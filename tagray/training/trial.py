@@ -15,7 +15,13 @@ import torch
 
 from tagray.data.graph import TextGraph
 from tagray.data.splits import Split, draw_split
-from tagray.devices import PeakMemory, default_device, device_name, is_out_of_memory
+from tagray.devices import (
+    PeakMemory,
+    default_device,
+    device_name,
+    is_out_of_memory,
+    keep_freed_memory,
+)
 from tagray.report.export import write_table
 from tagray.stages.fitted import fitted_arrays
 from tagray.store.cache import StageCache
@@ -101,6 +107,7 @@ class Trainer:
         prunes: loop.Prunes | None = None,
     ) -> None:
         self.trial, self.prunes, device = trial, prunes, default_device()
+        keep_freed_memory()
         wanted = executor == "stacked" or (executor == "auto" and device.type == "cuda")
         self.stacked = wanted and trial.method.can_stack(trial.config)
         # Sparse rows have no fixed shape, which the mini-batches of a stack need.

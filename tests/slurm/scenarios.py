@@ -130,6 +130,12 @@ def commands(sweep):
     assert_nothing_is_left()
 
 
+def one_sweep(sweep):
+    sh(f"ray up -y {variant('cluster.yaml', {'max_workers': 1})}")
+    assert "Running on the cluster tagray" in sh(sweep)
+    sh("ray down -y cluster.yaml")
+
+
 def refusals(sweep):
     for edit, reason, key in (
         ({"partition": "gpuu"}, "Invalid partition", "`partition`"),

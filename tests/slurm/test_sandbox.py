@@ -1,10 +1,12 @@
 """`ray up` and sweeps on a real SLURM, and on one machine without it."""
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -80,6 +82,33 @@ def test_rays_commands_and_two_clusters_on_a_node(lm, monkeypatch):
     in_sandbox("commands", f"{GCN_SWEEP} --features {encoder}")
     study = small_study("gcn", lm, GRAPH, features=encoder, out="local")
     assert assert_same_as_a_local_run(study, monkeypatch) < {"n2", "n3"}
+
+
+def test_a_users_method_a_search_and_an_ensemble_on_workers(monkeypatch):
+    Path("code").mkdir()
+    Path("code/layers.py").write_text("from torch_geometric.nn import GCN as Net")
+    Path("my.py").write_text("""
+from layers import Net
+class Mine(Net):
+    def __init__(self, in_channels, out_channels, hidden=8):
+        super().__init__(in_channels, hidden, 2, out_channels)
+""")
+    Path("code/sweep.py").write_text("""
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+from tagray import Study
+study = Study(
+    models="my.py:Mine", datasets="toy", seeds=[0, 1], grid={"lr": tune.loguniform(1e-4, 0.1)},
+    samples=4, searcher=OptunaSearch(seed=0), scheduler=ASHAScheduler(max_t=12), ensemble=True,
+)
+if __name__ == "__main__":
+    study.main()
+""")
+    in_sandbox("one_sweep", "python code/sweep.py")
+    monkeypatch.syspath_prepend("code")
+    study = replace(runpy.run_path("code/sweep.py")["study"], out="local")
+    assert assert_same_as_a_local_run(study, monkeypatch) <= {"n2", "n3"}
 
 
 def test_ray_up_refuses_what_would_never_run():
