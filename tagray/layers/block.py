@@ -42,6 +42,12 @@ class Block:
             return self.matrix @ x
         return self.sum_arcs(x.index_select(0, self.source) * self.mask[:, None])
 
+    def weigh_neighbours(self, weights: Tensor, x: Tensor) -> Tensor:
+        """Sums of x [input nodes, heads, f] by weights [arcs, heads], which are 0 where masked."""
+        if self.matrix is None:
+            return self.sum_arcs(weights[..., None] * x.index_select(0, self.source))
+        return (SparseMatrix(self.matrix.pattern, weights.T) @ x.transpose(0, 1)).transpose(0, 1)
+
     def mean_neighbours(self, x: Tensor) -> Tensor:
         """Over the arcs in this block. It is zero for a node without any."""
         return self.sum_neighbours(x) / self.degree.clamp(min=1)[:, None]

@@ -4,7 +4,7 @@ Their parameters have the names and the meaning of PyG's GCNConv, GATConv and SA
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,17 @@ from tagray.layers.block import Block
 Dropout = Callable[[Tensor], Tensor]
 
 
+class Averaged(NamedTuple):
+    """All that a mean aggregator needs of its input: two rows for each target."""
+
+    own: Tensor
+    neighbours: Tensor
+
+
 def on_targets(linear: nn.Module, x: Any, block: Block) -> Tensor:
     """A sparse x cannot be sliced, so its product is."""
+    if isinstance(x, Averaged):
+        return linear(x.own)
     own = slice(block.num_targets)
     return linear(x[own]) if isinstance(x, Tensor) else linear(x)[own]
 
@@ -64,7 +73,7 @@ class GATLayer(nn.Module):
         total = block.sum_arcs(arcs) + loops
         if drop:
             arcs, loops = drop[0](arcs), drop[1](loops)
-        heard = block.sum_arcs(arcs[..., None] * x.index_select(0, block.source))
+        heard = block.weigh_neighbours(arcs, x)
         return ((heard + loops[..., None] * x[own]) / total[..., None]).flatten(1) + self.bias
 
 
@@ -80,8 +89,10 @@ class SAGELayer(nn.Module):
         self.lin_l = nn.Linear(pool_width or in_channels, out_channels)
         self.lin_r = nn.Linear(in_channels, out_channels, bias=False)
 
-    def forward(self, x: Tensor, block: Block) -> Tensor:
-        if self.lin is None:  # W commutes with the mean, and a sparse x must go through it first.
+    def forward(self, x: Any, block: Block) -> Tensor:
+        if isinstance(x, Averaged):
+            heard = self.lin_l(x.neighbours)
+        elif self.lin is None:  # W commutes with the mean, and a sparse x must go through it first.
             heard = block.mean_neighbours(F.linear(x, self.lin_l.weight, None)) + self.lin_l.bias
         else:
             messages = self.lin(x).relu().index_select(0, block.source) * block.mask[:, None]

@@ -1,4 +1,4 @@
-"""A constant sparse matrix that multiplies dense ones, also under `torch.func.vmap`."""
+"""A sparse matrix of constant pattern that multiplies dense ones, also under `torch.func.vmap`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ class Pattern:
         return Pattern(offsets, self.rows[order], len(self.offsets) - 1), order
 
     def multiply(self, values: Tensor, dense: Tensor) -> Tensor:
-        """[rows, f] from dense [width, f], or [runs, rows, f] from dense [runs, width, f]."""
+        """[..., rows, f] from dense [..., width, f], and values [..., non-zeros] or [non-zeros]."""
         columns, starts, shape = self.columns, self.offsets[:-1], dense.shape
-        if dense.dim() == 3:  # One block-diagonal product serves the whole stack.
-            run = torch.arange(len(dense), device=dense.device)[:, None]
-            columns, starts = columns + run * self.width, starts + run * len(columns)
-            values = values.expand(len(dense), -1)
+        if dense.dim() > 2:  # One block-diagonal product serves all runs and heads.
+            block = torch.arange(shape[:-2].numel(), device=dense.device)[:, None]
+            columns, starts = columns + block * self.width, starts + block * len(columns)
+            values = values.expand(*shape[:-2], -1)
         product = F.embedding_bag(
             columns.flatten(),
             dense.detach().reshape(-1, shape[-1]).contiguous(),
@@ -48,7 +48,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class SparseMatrix:
-    """No gradient reaches `values`. An `nn.Linear` accepts it as input."""
+    """An `nn.Linear` accepts it as input."""
 
     pattern: Pattern
     values: Tensor
@@ -100,12 +100,18 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.pattern, ctx.values, _ = inputs
+        ctx.pattern, values, dense = inputs
+        ctx.save_for_backward(values, dense if values.requires_grad else None)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor | None, Tensor]:
+        (values, dense), of_values = ctx.saved_tensors, None
+        if dense is not None:  # torch's own gradient is quick for the values, and slow for `dense`.
+            with torch.enable_grad():
+                product = ctx.pattern.multiply(own := values.detach().requires_grad_(), dense)
+            [of_values] = torch.autograd.grad(product, own, gradients)
         pattern, order = ctx.pattern.transposed
-        return None, None, pattern.multiply(ctx.values.index_select(-1, order), gradients[0])
+        return None, of_values, pattern.multiply(values.index_select(-1, order), gradients[0])
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
@@ -113,5 +119,5 @@ class _Product(torch.autograd.Function):
         if values_dim is not None:
             values = values.movedim(values_dim, 0)
         if dense_dim is None:
-            dense, dense_dim = dense.expand(info.batch_size, -1, -1), 0
+            dense, dense_dim = dense.expand(info.batch_size, *dense.shape), 0
         return _Product.apply(pattern, values, dense.movedim(dense_dim, 0)), 0

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from math import log2
 from typing import Any, TypeVar
 
-import torch
-
-from tagray.devices import is_out_of_memory
+from tagray.devices import free_bytes, is_out_of_memory
 
 Result = TypeVar("Result")
 _SHARE_OF_FREE = 0.8
@@ -25,8 +23,7 @@ def tokens_that_fit(model: Any, values_per_token: int, on_cpu: int) -> int:
     """A batch's budget: on a GPU from its free memory, and on a CPU where it is fastest."""
     if model.device.type != "cuda":
         return on_cpu
-    free = torch.cuda.mem_get_info(model.device)[0]
-    free += torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+    free = free_bytes(model.device)
     # A power of two, since in 16 bits a result depends a little on its batch.
     return 2 ** int(log2(max(1, _SHARE_OF_FREE * free / (values_per_token * model.dtype.itemsize))))
 

@@ -94,6 +94,10 @@ class FrozenLM:
             )
         if self.config.is_encoder_decoder:
             model = model.get_encoder()
+        # On some CPUs, inference would repack nf4 weights into a form that drops all gradients.
+        for layer in model.modules():
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         return model.eval().requires_grad_(False)
 
     def _device_map(self, device: torch.device) -> Any:

@@ -1,12 +1,15 @@
 """GraphSAGE (Hamilton et al., 2017)."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from tagray.layers.convolutions import SAGELayer
+from tagray.layers.convolutions import Averaged, SAGELayer
 from tagray.models.gnn import GNN, GNNConfig, Norm
+from tagray.training.batch import Batch
 from tagray.training.fields import Field, Widths, exact_widths, receptive_fields
 from tagray.training.tensors import GraphTensors
 
@@ -34,6 +37,18 @@ class SAGE(GNN):
     def layer(self, in_channels: int, out_channels: int, is_last: bool) -> nn.Module:
         pool_width = self.config.hidden if self.config.aggregator == "pool" else None
         return SAGELayer(in_channels, out_channels, pool_width)
+
+    def node_input(self, batch: Batch, name: str) -> Any:
+        """Most of a field is its outermost nodes, whose vectors need no copy and no product."""
+        x, block = batch.graph.nodes[name], batch.blocks[0]
+        if not (batch.is_unpadded and isinstance(x, Tensor) and self.config.aggregator == "mean"):
+            return batch.node(name)
+        starts = torch.searchsorted(block.target, torch.arange(block.num_targets, device=x.device))
+        means = F.embedding_bag(batch.nodes[block.source], x, starts, mode="mean")
+        return Averaged(x.index_select(0, batch.nodes[: block.num_targets]), means)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.from_vectors(self.node_input(batch, "x"), batch)
 
     def fields(
         self,

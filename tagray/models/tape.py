@@ -69,7 +69,9 @@ class TAPE(Cascade):
 
     def each_gnn(self, batch: Batch) -> Tensor:
         gnns: dict[str, SAGE] = {"x": self, **self.others}  # type: ignore[dict-item]
-        return torch.stack([gnn.from_vectors(batch.node(n), batch) for n, gnn in gnns.items()])
+        return torch.stack(
+            [gnn.from_vectors(gnn.node_input(batch, name), batch) for name, gnn in gnns.items()]
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.each_gnn(batch).mean(0)

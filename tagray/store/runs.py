@@ -152,7 +152,7 @@ class RunStore:
             self.add_weights(run_id, weights, fitted or {})
         with self._only_writer(run_id):
             if not self.is_done(run_id):  # Another sweep may have finished it meanwhile.
-                size = outputs and write_arrays(self._outputs(run_id), outputs)
+                size = write_arrays(self._outputs(run_id), outputs) if outputs else None
                 record = record.model_copy(update={"output_bytes": size})
                 write_bytes(self.record_file(run_id), record.model_dump_json().encode())
 

@@ -80,6 +80,7 @@ class Tuning(tune.Callback):
 
     def __init__(self, plan: Plan, cache: StageCache, machines: Machines, on_runs: OnRuns) -> None:
         self.plan, self.cache, self.machines, self.on_runs = plan, cache, machines, on_runs
+        self.planned_runs = plan.work.num_runs
         self.crashes: Counter[tuple[str, int]] = Counter()
         self.error: TagrayError | None = None
         self.reported: set[str] = set()
@@ -93,10 +94,31 @@ class Tuning(tune.Callback):
         try:
             if self.jobs:
                 self._fit()
+            if self._keep_crowded_out():
+                self._fit(alone=True)
         except tune.TuneError:  # It wraps what a callback raises.
             if self.error:
                 raise self.error from None
             raise
+
+    def _keep_crowded_out(self) -> bool:
+        """Of the jobs, keep those with a run that may have failed for sharing its GPU."""
+        store, crowded = self.plan.store, []
+        for job in self.jobs if self.machines.gpus else ():
+            records = store.records(run.run_id for run in self._runs(job))
+            ids = [key for key, r in records.items() if "OutOfMemoryError" in (r.error or "")]
+            if ids and self._resources(job)["GPU"] < 1:
+                store.forget(ids, "failed")
+                self.reported.difference_update(ids)
+                crowded.append(job)
+        self.jobs = crowded
+        return bool(crowded)
+
+    def _runs(self, job: Trial | Search) -> Sequence[RunSpec]:
+        return job.runs(self.plan.store) if isinstance(job, Search) else job.runs
+
+    def _resources(self, job: Trial | Search) -> dict[str, float]:
+        return trial_resources(_example(job), self.machines, self.cache, self.planned_runs)
 
     def _abort(self, error: TagrayError) -> NoReturn:
         self.error = error
@@ -124,25 +146,22 @@ class Tuning(tune.Callback):
 
     def _still_waiting(self, trial: Any) -> list[RunSpec]:
         """The trial's runs that have no record. Those that have just got one are reported."""
-        job, store = self.jobs[trial.config["point"]["number"]], self.plan.store
-        runs = job.runs(store) if isinstance(job, Search) else job.runs
+        runs, store = self._runs(self.jobs[trial.config["point"]["number"]]), self.plan.store
         ended = store.records(run.run_id for run in runs if run.run_id not in self.reported)
         self.reported.update(ended)
         self.on_runs(list(ended))
         return [run for run in runs if run.run_id not in self.reported]
 
-    def _fit(self) -> None:
+    def _fit(self, alone: bool = False) -> None:
         plan = self.plan
-        planned_runs = plan.work.num_runs
         # The grid lists its points, since a product of axes cannot leave out finished ones.
         points = [
             {
                 "number": number,
-                "params": trial.config.model_dump(),
-                "resources": trial_resources(trial, self.machines, self.cache, planned_runs),
+                "params": _example(job).config.model_dump(),
+                "resources": self._resources(job) | ({"GPU": 1} if alone else {}),
             }
             for number, job in enumerate(self.jobs)
-            for trial in [job.example if isinstance(job, Search) else job]
         ]
         sweep = ray.put(Sweep(self.jobs, self.cache, plan.store, plan.study.executor))
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -170,6 +189,10 @@ class Tuning(tune.Callback):
     def __reduce__(self) -> tuple[type[tune.Callback], tuple[()]]:
         """Tune pickles its callbacks for `Tuner.restore`, which a sweep never uses."""
         return tune.Callback, ()
+
+
+def _example(job: Trial | Search) -> Trial:
+    return job.example if isinstance(job, Search) else job
 
 
 def _scheduled(trials: Sequence[Trial], workers: int) -> list[Trial]:

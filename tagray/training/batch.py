@@ -22,9 +22,15 @@ class Batch:
     """
 
     def __init__(
-        self, graph: GraphTensors, hops: int, field: Field | None, noise: Tensor | None = None
+        self,
+        graph: GraphTensors,
+        hops: int,
+        field: Field | None,
+        noise: Tensor | None = None,
+        is_unpadded: bool = False,
     ) -> None:
         self.graph, self.hops, self.field, self.noise = graph, hops, field, noise
+        self.is_unpadded = is_unpadded
         if field is None:
             self.nodes = torch.arange(graph.num_nodes, device=graph.device)
         else:

@@ -125,7 +125,12 @@ class Method(nn.Module):
 
     def batch(self, graph: GraphTensors, outputs: Tensor, noise: Tensor | None = None) -> Batch:
         field = self.fields(graph, outputs[None], None if noise is None else noise[None])
-        return Batch(graph, self.hops, field[0], noise)
+        return Batch(graph, self.hops, field[0], noise, is_unpadded=True)
+
+    def training_batch(self, graph: GraphTensors, outputs: Tensor, noise: Tensor) -> Batch:
+        if self.config.batch_size is None:
+            return Batch(graph, self.hops, None, noise)
+        return self.batch(graph, outputs, noise)
 
     # What it computes
 

@@ -26,13 +26,9 @@ class PlainExecutor(Executor):
         epoch = (part.to(graph.device) for part in self.schedules[0].epoch(number))
         losses = []
         for outputs, labels, noise in zip(*epoch, strict=True):
-            if self.whole_graph:
-                batch = Batch(graph, model.hops, None, noise)
-            else:
-                real = outputs != PADDING
-                batch, labels = model.batch(graph, outputs[real], noise), labels[real]
+            real = outputs != PADDING
             self.optimizer.zero_grad()
-            loss = model.loss(batch, labels)
+            loss = model.loss(model.training_batch(graph, outputs[real], noise), labels[real])
             loss.backward()
             if (limit := model.config.max_grad_norm) is not None:
                 torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit)

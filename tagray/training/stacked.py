@@ -14,12 +14,16 @@ from torch.func import functional_call, stack_module_state, vmap
 from tagray.training.batch import Batch
 from tagray.training.capture import Captured
 from tagray.training.executor import Executor
-from tagray.training.fields import Counts, Field, StableWidths
+from tagray.training.fields import PADDING, Counts, Field, StableWidths
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
 
 _STEPS_AT_ONCE = 64
+_COPIES_OF_WEIGHTS = 5
+"""They themselves, their gradients, Adam's two moments and the best epoch's."""
+_COPIES_OF_ACTIVATIONS = 3
+"""The backward pass and the evaluation need room too."""
 
 
 class StackedExecutor(Executor):
@@ -85,6 +89,21 @@ class StackedExecutor(Executor):
 
         # Any other randomness would differ from the plain run's, so vmap is told to refuse it.
         return vmap(one_run, randomness="error")(self.state, field, *labels_and_noise)
+
+
+def bytes_per_run(model: Method, graph: GraphTensors, schedule: Schedule) -> int:
+    """About what a run adds to a stack: its weights, and what a step keeps for its gradients."""
+    outputs, labels, noise = (part[0].to(graph.device) for part in schedule.epoch(0))
+    real, kept = outputs != PADDING, {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.loss(model.training_batch(graph, outputs[real], noise), labels[real])
+    weights = sum(weight.nbytes for weight in model.state_dict().values())
+    return _COPIES_OF_WEIGHTS * weights + _COPIES_OF_ACTIVATIONS * sum(kept.values())
 
 
 class _Entry(nn.Module):

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
+from math import log2
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from tagray.devices import (
     PeakMemory,
     default_device,
     device_name,
+    free_bytes,
     is_out_of_memory,
     keep_freed_memory,
 )
@@ -35,6 +38,7 @@ from tagray.training.loop import Fit
 from tagray.training.method import Method, TrainConfig
 from tagray.training.schedule import Schedule
 from tagray.training.scores import scores
+from tagray.training.stacked import bytes_per_run
 from tagray.training.tensors import GraphTensors, Inputs
 
 ExecutorKind = Literal["auto", "plain", "stacked"]
@@ -87,11 +91,12 @@ def run_trial(
     try:
         check()
         trainer = Trainer(trial, cache, executor, prunes)
+        groups = trainer.groups()
     except Exception as error:
         store.add_failures(trial.runs, error)
         yield trial.runs
         return
-    for group in trainer.groups():
+    for group in groups:
         trainer.train(group, store)
         yield group
 
@@ -136,7 +141,17 @@ class Trainer:
         for run in self.trial.runs:
             split = self.split(run)
             by_shape[self.schedule(run, split.train).steps, len(split.val)].append(run)
-        return list(by_shape.values())
+        return [stack for runs in by_shape.values() for stack in self._stacks(_by_fit(runs))]
+
+    def _stacks(self, fits: list[list[RunSpec]]) -> list[list[RunSpec]]:
+        """As few as fit in the trial's share of the free memory."""
+        first, method, graph = fits[0][0], self.trial.method, self.tensors
+        model = loop.new_model(method, self.trial.config, graph, first.seed)
+        each = bytes_per_run(model, graph, self.schedule(first, self.split(first).train))
+        fitting = method.gpu_share * free_bytes(graph.device) / each
+        # A power of two, so that a restart is likely to find the same stacks' checkpoints.
+        size = 2 ** int(log2(max(1, fitting)))
+        return [list(chain(*fits[start : start + size])) for start in range(0, len(fits), size)]
 
     def train(self, runs: Sequence[RunSpec], store: RunStore) -> None:
         """Store a record for each run of a group. A stack that does not fit is cut in two."""

@@ -27,6 +27,19 @@ def test_linear_and_its_gradient_equal_the_dense_ones(rows, width, density, seed
         assert_close(*gradients)
 
 
+@given(st.integers(1, 6), st.integers(1, 3), st.sampled_from([0, 0.4, 1]), st.integers(0, 99))
+def test_gradients_reach_each_heads_values(size, heads, density, seed):
+    torch.manual_seed(seed)
+    pattern = random_matrix(size, size, density)[0].pattern
+    values = torch.randn(heads, len(pattern.columns)).double().requires_grad_()
+    x = torch.randn(heads, size, 2).double().requires_grad_()
+    dense = x.new_zeros(heads, size, size)
+    dense[:, pattern.rows, pattern.columns] = values
+    ours, theirs = SparseMatrix(pattern, values) @ x, dense @ x
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), (values, x)) for y in (ours, theirs)))
+
+
 def test_sparse_dropout_equals_dense_dropout():
     sparse, dense = random_matrix(20, 30, 0.3)
     keys = torch.arange(20) + 5

@@ -18,7 +18,7 @@ from tagray import TagrayError
 from tagray.lm.batching import map_batches
 from tagray.lm.checkpoint import current_revision
 from tagray.lm.encode import NO_TOKEN, Encode
-from tagray.lm.frozen import load
+from tagray.lm.frozen import load, own_copy
 from tagray.lm.generate import Generate
 
 TEXTS = ["wing", "hull sail anchor deck mast " * 6, "", "flour yeast oven", "egg nest"]
@@ -61,6 +61,21 @@ def test_lower_precisions_stay_close(lm, precision):
     assert 0 < np.linalg.norm(rough - exact) / np.linalg.norm(exact) < 0.3
     layer = type(load(checkpoint(lm, precision)).model.model.layers[0].mlp.up_proj).__name__
     assert layer == {"bf16": "Linear", "int8": "Linear8bitLt", "nf4": "Linear4bit"}[precision]
+
+
+@pytest.mark.parametrize("precision", ["int8", "nf4"])
+def test_inference_leaves_a_quantised_models_gradients_as_they_were(lm, precision, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    model, x = own_copy(checkpoint(lm, precision)), torch.randn(1, 5, 1).requires_grad_()
+
+    def gradient():
+        prompt = x * model.get_input_embeddings().weight[:5]
+        return torch.autograd.grad(model(inputs_embeds=prompt)[0].sin().sum(), x)
+
+    before = gradient()
+    with torch.no_grad():
+        model(input_ids=torch.tensor([[1, 2, 3]]))
+    torch.testing.assert_close(gradient(), before)
 
 
 @pytest.mark.parametrize("kind", ["lm", "chat_lm"])

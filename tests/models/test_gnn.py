@@ -27,9 +27,10 @@ def edge_index(trial):
     return to_undirected(torch.from_numpy(trial.graph.edges).T)
 
 
+@pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("name", PYG)
-def test_equals_pygs_layers_with_the_same_weights(lm, name):
-    trial, graph = opened(small_study(name, lm), sparse=True)
+def test_equals_pygs_layers_with_the_same_weights(lm, name, sparse):
+    trial, graph = opened(small_study(name, lm), sparse=sparse)
     model = new_model(trial.method, trial.config, graph, seed=0)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -205,6 +206,32 @@ def test_a_full_disk_ends_the_sweep_plainly_and_loses_nothing(full, size_kb, enc
     assert "There is no room left for" in errors
     assert stored("at-the-error").items() <= stored("at-the-end").items()
     assert_as_if_undisturbed(Study(models="gcn", datasets=folder, features=encoder), "at-the-end")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_crowded_off_a_shared_gpu_gets_a_whole_one(monkeypatch):
+    Path("greedy.py").write_text("""
+import ray, torch
+class Greedy(torch.nn.Linear):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels)
+    def forward(self, x, edge_index):
+        if ray.is_initialized():
+            [bundle] = ray.util.get_current_placement_group().bundle_specs
+            if bundle["GPU"] < 1:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(x)
+""")
+    program = """
+import tagray, torch
+torch.cuda.device_count = lambda: 1
+study = tagray.Study(models="greedy.py:Greedy", datasets="toy", seeds=[0, 1], grid={"epochs": [2]})
+print(*study.run().runs["status"])
+"""
+    write_folder(toy_graph(), Path("toy"))
+    monkeypatch.setenv("TAGRAY_PRETEND_GPUS", "1")
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "done done\n", done.stderr
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from tagray.data.splits import draw_split
 from tagray.training import loop
 from tagray.training.loop import fit, new_executor
+from tagray.training.stacked import bytes_per_run
 
 CASES = [
     ("gcn", {"epochs": 20}, True),
@@ -134,3 +135,16 @@ def test_a_stack_that_does_not_fit_is_split(lm, monkeypatch):
     split = train_here(replace(study, out="split"))[0].runs
     assert set(split["stack_size"]) == {2}
     assert split["val_loss"].tolist() == pytest.approx(whole["val_loss"].tolist(), abs=1e-4)
+
+
+def test_free_memory_decides_the_size_of_a_stack(lm, monkeypatch):
+    study = small_study("gcn", lm, seeds=range(5), executor="stacked")
+    trial, graph = opened(study, torch.float32, sparse=True)
+    model = loop.new_model(trial.method, trial.config, graph, 0)
+    each = bytes_per_run(model, graph, schedule(trial, 0))
+    assert each > 5 * 4 * sum(p.numel() for p in model.parameters())
+    for room, sizes in ((100, [5] * 5), (2.5, [1, 2, 2, 2, 2]), (0, [1] * 5)):
+        free = room * each / trial.method.gpu_share
+        monkeypatch.setattr("tagray.training.trial.free_bytes", lambda _, free=free: free)
+        runs = train_here(replace(study, out=f"room-{room}"))[0].runs
+        assert sorted(runs["stack_size"]) == sizes
