@@ -1,8 +1,8 @@
 """One epoch of six methods on generated graphs of a tenth of ogbn-arxiv's size, and of all of it.
 
 Each line is a fresh process that reads the CSV files, splits, builds what stages it lacks, and
-trains epochs with validation for 15 s or at least once. The language model has random weights, and is
-384 wide.
+trains epochs with validation for 15 s or at least once. The language model has random weights,
+and is 384 wide.
 
     python benchmarks/scale.py [--nodes N] [METHOD ...]
 """

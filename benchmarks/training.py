@@ -59,12 +59,12 @@ def wide_sheaformer_grid(setting: Setting) -> Iterator[Result]:
 
 
 def sheaformer_grid(setting: Setting) -> Iterator[Result]:
-    """Short relations and no pre-training, which change neither side's steps."""
+    """Short texts and relations and no pre-training, which change neither side's steps."""
     if ON_GPU:
         print("cpu-sheaformer  skipped: run it with CUDA_VISIBLE_DEVICES empty")
         return
-    grid = {"relation_context": 32, "relation_tokens": 16, "pretrain_epochs": 0}
-    fields = {"datasets": setting.cora(), "lms": setting.model(DEFAULT_LM)}
+    grid = {"relation_context": 8, "relation_tokens": 4, "pretrain_epochs": 0}
+    fields = {"datasets": setting.cora(), "lms": setting.model(DEFAULT_LM), "max_tokens": 64}
     trials = _grid(setting, "sheaformer", 3, grid, seeds=[0], ratios=[0.1, 0.6], **fields)
     yield from _against_plain_loops(setting, trials, 5, 5)
 

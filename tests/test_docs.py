@@ -50,7 +50,7 @@ def test_the_quick_commands_run():
     found = [
         c for page in pages for c in commands("\n".join(blocks(page, "sh"))) if c[0] == "tagray"
     ]
-    for _, *arguments in dict.fromkeys(map(tuple, found)):
+    for _, *arguments in found:
         tagray(*arguments)
     assert len(Path("labels.csv").read_text().splitlines()) == 91
     assert "\\toprule" in Path("table.tex").read_text()
