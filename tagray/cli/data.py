@@ -29,7 +29,9 @@ def models(
 def datasets(
     dataset: Annotated[str | None, typer.Argument(metavar="[NAME|PATH]")] = None,
     lm: Annotated[str | None, typer.Option(help="The model whose tokens are counted.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Default: 512.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: 512, and 48 for scipy.")
+    ] = None,
 ) -> None:
     """List the datasets, or describe one."""
     if dataset is None:

@@ -43,7 +43,8 @@ def run(
         _option("--precision", None, "Of the LMs. Default: what suits the device."),
     ] = None,
     max_tokens: Annotated[
-        int | None, _option("--max-tokens", "N", "Where texts are cut. Default: 512.")
+        int | None,
+        _option("--max-tokens", "N", "Where texts are cut. Default: 512, and 48 for scipy."),
     ] = None,
     seeds: Annotated[str | None, _option("--seeds", "0,1,2", "Default: 0,1,2,3,4.")] = None,
     ratios: Annotated[
