@@ -76,7 +76,7 @@ def read_table(
     if kind == ".parquet":
         return Table.of(_read_parquet(path), str(path))
     if kind in (".jsonl", ".ndjson"):
-        return _read_json_lines(path, read_text(path, encoding), columns)
+        return _read_json_lines(path, read_text(path, encoding))
     if kind in (".xlsx", ".xls", ".ods"):
         sheets = _read_sheets(path, sheet)
         name = max(sheets, key=lambda name: _find_header(sheets[name], columns)[0])
@@ -159,7 +159,7 @@ def _find_header(rows: Iterable[Sequence[Any]], columns: Sequence[str]) -> tuple
 
 def _under_header(rows: list[list[Any]], columns: Sequence[str], place: str) -> Table:
     if not any(map(any, rows)):
-        return Table.of(pd.DataFrame(columns=list(columns)), place)
+        raise _empty(place)
     _, position = _find_header(rows, columns)
     header, body = rows[position], rows[position + 1 :]
     width = len(header)
@@ -211,7 +211,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return frame.reset_index() if any(frame.index.names) else frame
 
 
-def _read_json_lines(path: Path, text: str, columns: Sequence[str]) -> Table:
+def _read_json_lines(path: Path, text: str) -> Table:
     def records() -> Iterator[dict[str, Any]]:
         for number, line in enumerate(text.split("\n"), start=1):
             try:
@@ -222,7 +222,16 @@ def _read_json_lines(path: Path, text: str, columns: Sequence[str]) -> Table:
                 raise TagrayError(f"{path}, row {number}: not one JSON object.") from None
 
     frame = pd.DataFrame(records(), dtype=object)
-    return Table.of(frame if len(frame.columns) else pd.DataFrame(columns=list(columns)), str(path))
+    if frame.empty:
+        raise _empty(path)
+    return Table.of(frame, str(path))
+
+
+def _empty(place: object) -> TagrayError:
+    return TagrayError(
+        f"{place} is empty. Export it again or, if the graph has no edges, write `edges: none` in "
+        "dataset.yaml."
+    )
 
 
 def _fold(name: str) -> str:

@@ -27,6 +27,7 @@ EDGES = [
     ["NA", "NA"],
     ["007", "NA"],
 ]
+NO_EDGES = EDGES[:1]
 
 
 def as_csv(rows, **dialect):
@@ -171,12 +172,12 @@ def test_invisible_differences_make_no_new_class():
 def test_quote_marks_in_a_plain_tsv_are_text():
     texts = ['"He said', '"Attention" is all', 'a 15"']
     lines = [f"{number}\t{text}\ta" for number, text in enumerate([*texts, '"say ""hi"""'])]
-    assert load("\n".join(["id\ttext\tlabel", *lines]), "").texts == [*texts, 'say "hi"']
+    assert load("\n".join(["id\ttext\tlabel", *lines]), NO_EDGES).texts == [*texts, 'say "hi"']
 
 
 def test_half_an_emoji():
     Path("nodes.jsonl").write_text('{"id": 1, "text": "cut \\ud83d", "label": "a"}')
-    assert load(None, "").texts == ["cut ?"]
+    assert load(None, NO_EDGES).texts == ["cut ?"]
 
 
 def test_a_named_encoding():
@@ -184,9 +185,16 @@ def test_a_named_encoding():
     assert load(None, None, "nodes: {encoding: cp1250}\nedges: none").texts == ["Łódź"]
 
 
-@pytest.mark.parametrize("edges", ["", "\n", "source,target\n"])
-def test_no_edges(edges):
-    assert load(edges=edges).edges.shape == (0, 2)
+def test_a_header_alone_means_no_edges():
+    assert load(edges=NO_EDGES).edges.shape == (0, 2)
+
+
+@pytest.mark.parametrize("name", ["edges.csv", "edges.tsv", "edges.jsonl"])
+@pytest.mark.parametrize("content", ["", "\n"])
+def test_a_failed_export_is_not_a_graph_without_edges(name, content):
+    Path(name).write_text(content)
+    with pytest.raises(TagrayError, match=f"{name} is empty.*edges: none"):
+        load(edges=None)
 
 
 @pytest.mark.parametrize(
@@ -239,5 +247,5 @@ def test_any_cells_survive(texts, separator):
     # With both tabs and line breaks in a cell, a TSV can also be read as one without quoting.
     assume(separator != "\t" or "\t" not in "".join([*texts, *texts.values()]))
     rows = [NODES[0], *([id_, text, "x"] for id_, text in texts.items())]
-    graph = load(as_csv(rows, delimiter=separator), "")
+    graph = load(as_csv(rows, delimiter=separator), NO_EDGES)
     assert dict(zip(graph.ids, graph.texts, strict=True)) == texts
