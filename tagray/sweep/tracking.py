@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from tagray.files import atomic
 from tagray.hashing import digest
 from tagray.sweep.mlflow_view import EXPERIMENT_TAGS, runs_page
 
@@ -63,11 +64,17 @@ class Experiment:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
+        database = None
         if self.uri.startswith("sqlite:///"):
-            path = Path(self.uri.removeprefix("sqlite:///").partition("?")[0] + ".lock")
+            database = Path(self.uri.removeprefix("sqlite:///").partition("?")[0])
+            path = Path(f"{database}.lock")
         else:  # On a local disk, since a server is the way out where the shared one cannot lock.
             path = Path(tempfile.gettempdir(), f"tagray.{os.getuid()}.{digest(self.uri)}.lock")
         with FileLock(path, timeout=_LOCK_TIMEOUT_S):
+            if database and not database.exists():
+                # MLflow cannot open a database whose creation was interrupted.
+                with atomic(database) as scratch:
+                    MlflowClient(f"sqlite:///{scratch}")
             self.client: Any = MlflowClient(self.uri)
             self.id = self.id or self._found_or_created()
             self._list_runs()

@@ -2,6 +2,7 @@ import socket
 from dataclasses import replace
 
 import pytest
+import sqlalchemy
 from helpers import mlflow_runs, small_study, toy_graph, train_here
 from mlflow import MlflowClient
 
@@ -88,6 +89,22 @@ def test_a_server_that_is_down_loses_nothing_and_shows_no_password(lm, monkeypat
     assert "tagray sync" in message
     assert "secret" not in message
     sync(results, store)
+    assert len(mlflow_runs()[0]) == 1
+
+
+def test_a_crash_while_the_database_is_created_leaves_no_half_built_one(lm):
+    def crash(connection, cursor, statement, *_):
+        if "CREATE TABLE jobs" in statement:  # A migration that MLflow cannot do twice.
+            raise KeyboardInterrupt
+
+    trained, hook = train_here(small_study("mlp", lm)), (sqlalchemy.Engine, "after_cursor_execute")
+    sqlalchemy.event.listen(*hook, crash)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sync(*trained)
+    finally:
+        sqlalchemy.event.remove(*hook, crash)
+    sync(*trained)
     assert len(mlflow_runs()[0]) == 1
 
 
