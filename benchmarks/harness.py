@@ -23,6 +23,8 @@ class Setting(NamedTuple):
     folder: Path
     cora_source: str
     toy: bool
+    baseline_share: float = 1
+    """Of its runs or unsorted batches, how many a baseline does. Its time is scaled up."""
 
     def cora(self) -> TextGraph:
         return generated_graph(300, 600, 3) if self.toy else load_graph(self.cora_source)

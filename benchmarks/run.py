@@ -39,6 +39,12 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"Of {', '.join(ROWS)}.")
     parser.add_argument("--cora", default="cora", help="Cora's name or path.")
     parser.add_argument("--toy", action="store_true", help="Tiny graphs and random models.")
+    parser.add_argument(
+        "--baseline-share",
+        type=float,
+        default=1,
+        help="Time the slowest baselines on this share of their seeds or texts, and scale up.",
+    )
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
@@ -46,12 +52,14 @@ def main() -> None:
 
     device, all_agree = default_device(), True
     print(f"{device_name(device)}, {joblib.cpu_count()} cores")
-    for name in args.rows or ROWS:
-        location, is_for_gpu = ROWS[name]
-        module, function = location.split(".")
-        toy = args.toy or (is_for_gpu and device.type != "cuda")
-        with tempfile.TemporaryDirectory() as folder:
-            for row in getattr(import_module(module), function)(Setting(Path(folder), cora, toy)):
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in dict.fromkeys(args.rows or ROWS):
+            location, is_for_gpu = ROWS[name]
+            module, function = location.split(".")
+            toy = args.toy or (is_for_gpu and device.type != "cuda")
+            setting = Setting(Path(scratch, name), cora, toy, args.baseline_share)
+            setting.folder.mkdir()
+            for row in getattr(import_module(module), function)(setting):
                 print(f"{name:15} {row.line(toy)}", flush=True)
                 all_agree &= row.agreement.holds
     sys.exit(not all_agree)

@@ -1,10 +1,13 @@
 """Grids of graph methods: whole fits, with validation after each of equally many epochs."""
 
 import multiprocessing
+import os
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from statistics import mean
 from typing import Any
 
@@ -26,7 +29,9 @@ from tagray.training.loop import new_model
 from tagray.training.tensors import GraphTensors
 from tagray.training.trial import Trial, run_trial
 
-Train = Callable[[Trial], list[float]]
+Accuracies = dict[str, float]
+"""On validation, by run id."""
+Train = Callable[[Trial], Accuracies]
 CORES = joblib.cpu_count()
 SIDE_BY_SIDE = 8 if ON_GPU else CORES
 
@@ -85,30 +90,40 @@ def _against_plain_loops(
     runs = sum(len(trial.runs) for trial in trials)
     work = f"{first.runs[0].model}, {runs} runs of {first.config.epochs} epochs"
     workers = round(1 / first.method.gpu_share) if ON_GPU else CORES
-    ours_s, ours = _timed(setting, _with_tagray, trials, workers, 1)
-    single_runs = [replace(trial, runs=[run]) for trial in trials for run in trial.runs]
+    ours_s, _, ours = _timed(setting, _with_tagray, trials, workers, 1)
+    seeds = sorted({run.seed for run in first.runs})
+    seeds = seeds[: ceil(setting.baseline_share * len(seeds))]
+    alone = [replace(t, runs=[run]) for t in trials for run in t.runs if run.seed in seeds]
     for name, goal, processes, threads in (
         ("a plain loop", target, 1, CORES),
         (f"{SIDE_BY_SIDE} plain loops at once", target_at_once, SIDE_BY_SIDE, 1),
     ):
-        seconds, theirs = _timed(setting, _with_plain_loop, single_runs, processes, threads)
-        agreement = Agreement.of_accuracy(ours, theirs, setting.toy)
+        seconds, busy_s, theirs = _timed(setting, _with_plain_loop, alone, processes, threads)
+        if len(alone) < runs:  # Without the wait for the last run, which would be scaled up too.
+            seconds = busy_s * runs / len(alone)
+        means = (mean(side[run_id] for run_id in theirs) for side in (ours, theirs))
+        agreement = Agreement.of_accuracy(*means, setting.toy)
         yield Result(work, name, goal, ours_s, seconds, agreement)
 
 
 def _timed(
     setting: Setting, train: Train, trials: list[Trial], processes: int, threads: int
-) -> tuple[float, float]:
-    """Seconds and mean validation accuracy. Imports are done before the clock starts."""
+) -> tuple[float, float, Accuracies]:
+    """Seconds in all, and those that a process was busy for. Imports are not timed."""
     if setting.toy:
-        seconds, accuracies = clocked(lambda: list(map(train, trials)))
+        processes = 1
+        seconds, results = clocked(lambda: [clocked(train, trial) for trial in trials])
     else:
-        context = multiprocessing.get_context("spawn")
+        # The usual check for a GPU would keep the server's children from using it.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch_geometric.nn", "tagray.training.trial"])
         ready = context.Barrier(processes + 1)
         with context.Pool(processes, partial(_warm_up, train, trials[-1], threads, ready)) as pool:
             ready.wait()
-            seconds, accuracies = clocked(pool.map, train, trials, 1)
-    return seconds, mean(accuracy for each in accuracies for accuracy in each)
+            seconds, results = clocked(pool.map, partial(clocked, train), trials, 1)
+    each_s, accuracies = zip(*results, strict=True)
+    return seconds, sum(each_s) / processes, dict(ChainMap(*accuracies))
 
 
 def _warm_up(train: Train, trial: Trial, threads: int, ready: Any) -> None:
@@ -122,17 +137,20 @@ def _warm_up(train: Train, trial: Trial, threads: int, ready: Any) -> None:
     ready.wait()
 
 
-def _with_tagray(trial: Trial) -> list[float]:
+def _with_tagray(trial: Trial) -> Accuracies:
     """The time includes writing the run store."""
     with tempfile.TemporaryDirectory() as folder:
         list(run_trial(trial, CACHE, store := RunStore.at(folder)))
-        return [record.scores["val_accuracy"] for record in store.records().values()]
+        records = store.records()
+    if errors := [record.error for record in records.values() if record.error]:
+        raise RuntimeError(errors[0])
+    return {run_id: record.scores["val_accuracy"] for run_id, record in records.items()}
 
 
 _opened: dict[str, GraphTensors] = {}
 
 
-def _with_plain_loop(trial: Trial) -> list[float]:
+def _with_plain_loop(trial: Trial) -> Accuracies:
     """On PyG's layers where it has the method, or else on tagray's own module."""
     torch.backends.cuda.matmul.allow_tf32 = True
     if trial.inputs.key not in _opened:
@@ -166,9 +184,8 @@ def _with_plain_loop(trial: Trial) -> list[float]:
             return model.loss(_WithTorchDropout.of(model, graph, nodes), labels[nodes])
         return F.cross_entropy(logits(nodes), labels[nodes], label_smoothing=config.label_smoothing)
 
-    return [
-        fit(model, optimizer, logits, labels, (train, val), config.epochs, config.batch_size, loss)
-    ]
+    schedule = config.epochs, config.batch_size
+    return {run.run_id: fit(model, optimizer, logits, labels, (train, val), *schedule, loss)}
 
 
 class _WithTorchDropout(Batch):

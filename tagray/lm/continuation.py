@@ -47,10 +47,13 @@ class Opening:
             model.base_model(input_ids=ids[None], **with_cache(model, cache))
         self.layers, self.length = [(layer.keys, layer.values) for layer in cache.layers], len(ids)
 
-    def cache(self, rows: int) -> Any:
-        from transformers import DynamicCache
+    def cache(self, rows: int, room: int | None = None) -> Any:
+        """With `room` for so many tokens a row, it grows in place, and takes no gradient."""
+        from transformers import Cache, DynamicCache
 
-        cache = DynamicCache()
+        from tagray.lm.kernels import ReservedLayer
+
+        cache = Cache([ReservedLayer(room) for _ in self.layers]) if room else DynamicCache()
         for layer, pair in enumerate(self.layers):
             cache.update(*(part.expand(rows, -1, -1, -1) for part in pair), layer)
         return cache

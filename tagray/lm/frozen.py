@@ -16,6 +16,7 @@ import transformers
 from tagray.devices import SHARE_FOR_WEIGHTS, compute_dtype, default_device
 from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
+from tagray.lm.kernels import fuse_norms
 
 _MAX_CHARS_PER_TOKEN = 32
 _SMALL_BYTES = 1 << 24
@@ -98,6 +99,8 @@ class FrozenLM:
         for layer in model.modules():
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
+        if device.type == "cuda":
+            fuse_norms(model)
         return model.eval().requires_grad_(False)
 
     def _device_map(self, device: torch.device) -> Any:

@@ -62,7 +62,8 @@ class Generate:
             ids, mask = lm.pad([prompts[i][len(common) :] for i in batch], side="left")
             ids = torch.cat([common.expand(len(batch), -1), ids], 1)
             mask = torch.nn.functional.pad(mask, (len(common), 0), value=1)
-            cached = with_cache(lm.model, opening.cache(len(batch))) if opening else {}
+            room = ids.size(1) + self.new_tokens
+            cached = with_cache(lm.model, opening.cache(len(batch), room)) if opening else {}
             written = lm.model.generate(input_ids=ids, attention_mask=mask, **cached)[
                 :, ids.size(1) :
             ]

@@ -1,22 +1,26 @@
 """Replaying a function of fixed shapes as a CUDA graph."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor
 
-_WARM_UP_CALLS = 3
+_WARM_UP_CALLS = 1
 
 
 class Captured:
-    """Wraps function(constants, *tensors), and captures it anew when the shapes change.
+    """Wraps method(constants, *tensors), and captures it anew when the shapes change.
 
-    The function may not read a tensor's values on the host. Its warm-up calls are real ones, and
+    The method may not read a tensor's values on the host. Its warm-up call is a real one, and
     capturing runs nothing, so an optimiser step is still taken exactly once a call.
     """
 
-    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
-        self.function, self.enabled = function, device.type == "cuda"
+    def __init__(self, method: Any, enabled: bool) -> None:
+        # Weakly, or the owner and its GPU memory would wait for the garbage collector.
+        self.function, self.enabled = partial(method.__func__, proxy(method.__self__)), enabled
         self.shapes: Hashable = None
         self.calls = 0
         self.captured: tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor] | None = None

@@ -13,15 +13,16 @@ from tagray.training.method import Method, Outputs
 from tagray.training.schedule import in_rows
 from tagray.training.tensors import GraphTensors
 
-Forward = Callable[[Field | None], Tensor]
-"""[runs, outputs, classes] from a field per run, or from the whole graph if given None."""
-
 
 class Evaluator:
     """Logits [runs, count, classes] of fixed nodes [runs, count], whose fields are found once."""
 
     def __init__(
-        self, model: Method, graph: GraphTensors, nodes: np.ndarray, forward: Forward
+        self,
+        model: Method,
+        graph: GraphTensors,
+        nodes: np.ndarray,
+        forward: Callable[[Field | None], Tensor],
     ) -> None:
         self.model, self.forward = model, forward
         self.nodes = torch.from_numpy(nodes).to(graph.device)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tagray.training.evaluation import Evaluator, Forward
+from tagray.training.evaluation import Evaluator
+from tagray.training.fields import Field
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -21,8 +22,9 @@ class Executor(ABC):
 
     weights: dict[str, Tensor]
     """The live parameters and buffers."""
-    forward: Forward
     optimizer: torch.optim.Optimizer
+    captures = False
+    """Whether its steps and its evaluation are replayed as CUDA graphs."""
 
     def __init__(self, model: Method, graph: GraphTensors, schedules: Sequence[Schedule]) -> None:
         self.model, self.graph, self.schedules = model, graph, schedules
@@ -36,6 +38,10 @@ class Executor(ABC):
     def train_epoch(self, number: int) -> Tensor:
         """The epoch's mean training loss."""
 
+    @abstractmethod
+    def forward(self, field: Field | None) -> Tensor:
+        """[runs, outputs, classes] from a field per run, or from the whole graph if given None."""
+
     def evaluator(self, nodes: np.ndarray) -> Callable[[], Tensor]:
         """Gives the current logits [runs, count, classes] of nodes [runs, count]."""
         return Evaluator(self.model, self.graph, nodes, self.forward)
@@ -48,7 +54,7 @@ class Executor(ABC):
         parts = np.array_split(nodes, min(pieces, nodes.shape[1]), axis=1)
         return torch.cat([self.evaluator(np.ascontiguousarray(part))().cpu() for part in parts], 1)
 
-    def _optimizer(self, parameters: dict[str, Tensor], capturable: bool) -> torch.optim.Optimizer:
+    def _optimizer(self, parameters: dict[str, Tensor]) -> torch.optim.Optimizer:
         model, config, alike = self.model, self.model.config, defaultdict(list)
         for name, parameter in parameters.items():
             alike[model.decays(name), model.lr_factor(name)].append(parameter)
@@ -61,5 +67,5 @@ class Executor(ABC):
             groups,
             decoupled_weight_decay=model.decoupled_weight_decay,
             fused=True,
-            capturable=capturable,
+            capturable=self.captures,
         )

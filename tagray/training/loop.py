@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tagray.training.capture import Captured
 from tagray.training.checkpoints import Checkpointer, History
 from tagray.training.executor import Executor
 from tagray.training.method import Method, TrainConfig
 from tagray.training.plain import PlainExecutor
 from tagray.training.schedule import Schedule
-from tagray.training.scores import scores
+from tagray.training.scores import SCORES, scores
 from tagray.training.stacked import StackedExecutor
 from tagray.training.tensors import GraphTensors
 from tagray.training.text_method import TextMethod
@@ -53,10 +54,14 @@ class EarlyStopper:
         self.running = torch.ones_like(self.best_epoch, dtype=torch.bool)
         self.diverged = ~self.running
         self.history: list[dict[str, Tensor]] = []
+        self.judge = Captured(self._judge, executor.captures)
 
     def update(self, train_loss: Tensor) -> None:
+        val = zip(SCORES, self.judge(None, train_loss), strict=True)
+        self.history.append({"train_loss": train_loss} | {f"val_{k}": v for k, v in val})
+
+    def _judge(self, _: None, train_loss: Tensor) -> Tensor:
         val = scores(self.evaluate(), self.labels)
-        self.history.append({"train_loss": train_loss} | {f"val_{k}": v for k, v in val.items()})
         loss, stop_on = val["loss"], self.config.stop_on
         score = -loss if stop_on == "loss" else val[stop_on.replace("-", "_")]
         self.epochs += self.running
@@ -73,6 +78,7 @@ class EarlyStopper:
             runs = improved.view(-1, *[1] * (best.dim() - 1)).to(best.device)
             torch.where(runs, self.live_weights[name], best, out=best)
         self.running &= self.epochs - self.best_epoch < self.config.patience
+        return torch.stack([val[name] for name in SCORES])
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -84,9 +90,21 @@ class EarlyStopper:
         for name, best in self.best_weights.items():
             self.live_weights[name].copy_(best)
 
-    def curves(self, run: int) -> dict[str, np.ndarray]:
-        epochs = self.history[: int(self.epochs[run])]
-        return {k: torch.stack([e[k] for e in epochs])[:, run].cpu().numpy() for k in epochs[0]}
+    def fits(self, pruned: bool) -> list[Fit]:
+        """Each tensor leaves the device once, for all the runs."""
+        history, weights = self.history, {k: v.cpu() for k, v in self.best_weights.items()}
+        curves = {k: torch.stack([e[k] for e in history], 1).cpu().numpy() for k in history[0]}
+        ends = (counter.tolist() for counter in (self.epochs, self.best_epoch, self.diverged))
+        return [
+            Fit(
+                weights={name: value[run] for name, value in weights.items()},
+                curves={name: curve[run, :epochs] for name, curve in curves.items()},
+                best_epoch=best_epoch,
+                diverged=diverged,
+                pruned=pruned,
+            )
+            for run, (epochs, best_epoch, diverged) in enumerate(zip(*ends, strict=True))
+        ]
 
 
 def fit(
@@ -109,16 +127,7 @@ def fit(
             break
         executor.after_step()
     stopper.restore_best()
-    return [
-        Fit(
-            weights={name: value[run].cpu().clone() for name, value in executor.weights.items()},
-            curves=stopper.curves(run),
-            best_epoch=int(stopper.best_epoch[run]),
-            diverged=bool(stopper.diverged[run]),
-            pruned=pruned,
-        )
-        for run in range(len(val_nodes))
-    ]
+    return stopper.fits(pruned)
 
 
 def train_all_epochs(executor: Executor, checkpoints: Checkpointer) -> Tensor:

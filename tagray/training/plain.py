@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tagray.training.batch import Batch
 from tagray.training.executor import Executor
-from tagray.training.fields import PADDING
+from tagray.training.fields import PADDING, Field
 from tagray.training.method import Method
 from tagray.training.schedule import Schedule
 from tagray.training.tensors import GraphTensors
@@ -18,8 +18,10 @@ class PlainExecutor(Executor):
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
-        self.optimizer = self._optimizer(self.parameters, capturable=False)
-        self.forward = lambda field: model(Batch(graph, model.hops, field and field[0]))[None]
+        self.optimizer = self._optimizer(self.parameters)
+
+    def forward(self, field: Field | None) -> Tensor:
+        return self.model(Batch(self.graph, self.model.hops, field and field[0]))[None]
 
     def train_epoch(self, number: int) -> Tensor:
         model, graph = self.model.train(), self.graph

@@ -36,17 +36,27 @@ class Schedule:
 
     def epoch(self, number: int) -> Epoch:
         """Depends on the seed and the epoch's number alone, so there is no random state to keep."""
-        random = np.random.RandomState([self.seed, number])
+        random = self._random
+        random.seed([self.seed, number])
         noise = torch.from_numpy(random.randint(2**62, size=self.steps, dtype=np.int64))
         if self.batch_size is None:
-            return Epoch(torch.arange(self.num_nodes)[None], self._whole_graph_labels, noise)
+            return Epoch(self._all_nodes, self.whole_graph_labels, noise)
         order = random.permutation(len(self.nodes))
         width = min(self.batch_size, self.num_nodes)
         outputs = in_rows(self.nodes[order], width, PADDING)
         return Epoch(outputs, in_rows(self.labels[order], width, IGNORED), noise)
 
     @cached_property
-    def _whole_graph_labels(self) -> Tensor:
+    def _random(self) -> np.random.RandomState:
+        """Making one takes ten times as long as seeding it, and longer than a stacked step."""
+        return np.random.RandomState()
+
+    @cached_property
+    def _all_nodes(self) -> Tensor:
+        return torch.arange(self.num_nodes)[None]
+
+    @cached_property
+    def whole_graph_labels(self) -> Tensor:
         labels = np.full(self.num_nodes, IGNORED)
         labels[self.nodes] = self.labels
         return torch.from_numpy(labels)[None]

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from tagray.training.method import cross_entropy
 
+SCORES = ("loss", "accuracy", "macro_f1")
+
 
 def scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """From logits [..., nodes, classes] and labels [..., nodes].

@@ -37,20 +37,22 @@ class StackedExecutor(Executor):
             name: self.state[f"method.{name}"].detach() for name in self.model.state_dict()
         }
         self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
-        self.optimizer = self._optimizer(self.parameters, capturable=graph.device.type == "cuda")
+        self.captures = graph.device.type == "cuda"
+        self.optimizer = self._optimizer(self.parameters)
         self.entry = _Entry(self.model)
         self.widths = StableWidths()
-        self.step = Captured(self._step, graph.device)
-        self.evaluate = Captured(lambda _: self._each_run(None, ()), graph.device)
-        self.forward = self._forward
+        self.step = Captured(self._step, self.captures)
+        if self.whole_graph:
+            self.labels = torch.cat([s.whole_graph_labels for s in schedules]).to(graph.device)
 
     def train_epoch(self, number: int) -> Tensor:
         self.model.train()
+        if self.whole_graph:
+            noise = torch.cat([schedule.epoch(number).noise for schedule in self.schedules])
+            return self.step(None, self.labels, noise.to(self.graph.device))
         epochs = [schedule.epoch(number) for schedule in self.schedules]
         outputs, labels, noise = (torch.stack(part, dim=1) for part in zip(*epochs, strict=True))
         labels, noise = labels.to(self.graph.device), noise.to(self.graph.device)
-        if self.whole_graph:
-            return self.step(None, labels[0], noise[0])
         losses, runs = [], len(self.schedules)
         for first in range(0, len(outputs), _STEPS_AT_ONCE):
             steps = slice(first, first + _STEPS_AT_ONCE)
@@ -61,9 +63,8 @@ class StackedExecutor(Executor):
                 losses.append(self.step(field.counts, labels[step], noise[step], *field.tensors))
         return torch.stack(losses).mean(0)
 
-    def _forward(self, field: Field | None) -> Tensor:
-        # Evaluation's fields differ in shape and are few beside the steps, so they run eagerly.
-        return self._each_run(field.counts, field.tensors) if field else self.evaluate(None)
+    def forward(self, field: Field | None) -> Tensor:
+        return self._each_run(field.counts, field.tensors) if field else self._each_run(None, ())
 
     def _step(self, counts: Counts | None, labels: Tensor, noise: Tensor, *field: Tensor) -> Tensor:
         self.optimizer.zero_grad()

@@ -1,12 +1,11 @@
 """A trial: one grid point's runs, trained, scored and stored. It knows nothing of Ray."""
 
-import gc
 import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from math import log2
 from typing import Any, Literal, NamedTuple
@@ -120,9 +119,10 @@ class Trainer:
         self.tensors = GraphTensors(trial.inputs, cache, device, sparse=sparse)
         self.fitted = fitted_arrays(trial.inputs.stages, cache)
         self.lm_seconds = cache.model_seconds(trial.inputs.stages)
+        self.draw_split = lru_cache(partial(draw_split, trial.graph))
 
     def split(self, run: RunSpec) -> Split:
-        return draw_split(self.trial.graph, run.split, run.seed).at(run.ratio)
+        return self.draw_split(run.split, run.seed).at(run.ratio)
 
     def schedule(self, run: RunSpec, nodes: np.ndarray) -> Schedule:
         graph = self.trial.graph
@@ -174,8 +174,6 @@ class Trainer:
         self, runs: Sequence[RunSpec], checkpoints: Checkpointer | None = None
     ) -> Iterator[Outcome]:
         device, method, groups = self.tensors.device, self.trial.method, _by_fit(runs)
-        if self.stacked:
-            gc.collect()  # An earlier stack refers to itself, and holds its CUDA graphs until then.
         started, memory = time.perf_counter(), PeakMemory(device)
         splits = [self.split(group[0]) for group in groups]
         executor = self.executor(

@@ -1,4 +1,7 @@
+import gc
+import weakref
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from tagray.data.splits import draw_split
 from tagray.training import loop
+from tagray.training.checkpoints import Checkpointer
 from tagray.training.loop import fit, new_executor
 from tagray.training.stacked import bytes_per_run
 
@@ -148,3 +152,18 @@ def test_free_memory_decides_the_size_of_a_stack(lm, monkeypatch):
         monkeypatch.setattr("tagray.training.trial.free_bytes", lambda _, free=free: free)
         runs = train_here(replace(study, out=f"room-{room}"))[0].runs
         assert sorted(runs["stack_size"]) == sizes
+
+
+def test_a_finished_stack_is_freed_at_once(lm):
+    """Its CUDA graphs hold memory that the next stack is counting on."""
+    trial, graph = opened(small_study("gcn", lm, settings={"epochs": 3}))
+    fitted(trial, graph, [0], stacked=True)  # torch's first optimiser leaves cycles of frames.
+    executor = new_executor(trial.method, trial.config, graph, [schedule(trial, 0)], stacked=True)
+    val, alive = draw_split(trial.graph, "random", 0).val[None], weakref.ref(executor)
+    gc.disable()
+    try:
+        fit(executor, val, trial.graph.labels[val], Checkpointer(Path("checkpoint")))
+        del executor
+        assert alive() is None
+    finally:
+        gc.enable()
