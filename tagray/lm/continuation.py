@@ -51,7 +51,7 @@ class Opening:
         """With `room` for so many tokens a row, it grows in place, and takes no gradient."""
         from transformers import Cache, DynamicCache
 
-        from tagray.lm.kernels import ReservedLayer
+        from tagray.lm.shortcuts import ReservedLayer
 
         cache = Cache([ReservedLayer(room) for _ in self.layers]) if room else DynamicCache()
         for layer, pair in enumerate(self.layers):

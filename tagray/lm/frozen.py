@@ -16,7 +16,7 @@ import transformers
 from tagray.devices import SHARE_FOR_WEIGHTS, compute_dtype, default_device
 from tagray.errors import TagrayError
 from tagray.lm.checkpoint import Checkpoint
-from tagray.lm.kernels import fuse_norms
+from tagray.lm.shortcuts import fuse_norms
 
 _MAX_CHARS_PER_TOKEN = 32
 _SMALL_BYTES = 1 << 24

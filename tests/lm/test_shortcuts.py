@@ -4,7 +4,7 @@ import transformers
 from helpers import save_tiny_model
 from torch.testing import assert_close
 
-from tagray.lm.kernels import FusedNorm, fuse_norms
+from tagray.lm.shortcuts import FusedNorm, fuse_norms
 
 
 @pytest.mark.parametrize(
