@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -25,8 +25,8 @@ lint: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: setup.cfg constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tagray needs Python 3.11 or later: make PYTHON=python3.11")'
+$(VENV)/installed: setup.cfg constraints.txt .python-version
+	@command -v $(PYTHON) > /dev/null || { echo "tagray needs $(PYTHON). Install it, or give its path: make PYTHON=..." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -53,5 +53,5 @@ def token_statistics(
     yield "mean tokens per node", f"{lengths.mean():.2f} ({lm.label}{sampled})"
     yield (
         f"cut at {limit} tokens",
-        f"{(lost > 0).mean():.1%} of texts, {lost.sum() / max(lengths.sum(), 1):.1%} of tokens",
+        f"{(lost > 0).mean():.1%} of texts, {lost.sum() / (lengths.sum() or 1):.1%} of tokens",
     )

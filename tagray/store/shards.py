@@ -68,7 +68,8 @@ class ShardStore:
         for key in task.outputs().values():
             stored = [stored for stored, _ in self._shards(key, rows_of=hashes[:0])]
             held &= np.isin(hashes, np.concatenate([hashes[:0], *stored]))
-        wanted = sorted((items[i] for i in first[~held]), key=lambda item: -sum(map(len, item)))
+        absent = (items[i] for i in first[~held].tolist())
+        wanted = sorted(absent, key=lambda item: -sum(map(len, item)))
         return [Shard(self, task, wanted[i : i + size]) for i in range(0, len(wanted), size)]
 
     def read(self, key: str, items: Sequence[Item]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

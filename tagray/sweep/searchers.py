@@ -98,7 +98,8 @@ def is_tune_object(value: Any) -> bool:
 
 def packed(value: Any) -> str:
     try:
-        unpacked(text := base64.b64encode(pickle.dumps(value)).decode())
+        # Under protocol 5, NumPy names other functions than _ARRAYS.
+        unpacked(text := base64.b64encode(pickle.dumps(value, protocol=4)).decode())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise TagrayError(
             f"This {type(value).__name__} cannot be sent to the cluster ({error}). Name it, as in "
