@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from itertools import chain
+from itertools import batched, chain
 from math import log2
 from typing import Any, Literal, NamedTuple
 
@@ -151,7 +151,7 @@ class Trainer:
         fitting = method.gpu_share * free_bytes(graph.device) / each
         # A power of two, so that a restart is likely to find the same stacks' checkpoints.
         size = 2 ** int(log2(max(1, fitting)))
-        return [list(chain(*fits[start : start + size])) for start in range(0, len(fits), size)]
+        return [list(chain(*stack)) for stack in batched(fits, size, strict=False)]
 
     def train(self, runs: Sequence[RunSpec], store: RunStore) -> None:
         """Store a record for each run of a group. A stack that does not fit is cut in two."""
