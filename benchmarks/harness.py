@@ -38,7 +38,7 @@ class Agreement(NamedTuple):
     evidence: str
 
     @classmethod
-    def of_accuracy(cls, ours: float, theirs: float, toy: bool) -> "Agreement":
+    def of_accuracy(cls, ours: float, theirs: float, toy: bool) -> Agreement:
         """The two sides draw different batches and dropout masks."""
         tolerance = 0.15 if toy else 0.03
         return cls(abs(ours - theirs) <= tolerance, f"validation {ours:.1%} and {theirs:.1%}")

@@ -68,7 +68,7 @@ def is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / _SIZES).read_bytes())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return False
 
 

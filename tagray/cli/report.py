@@ -73,10 +73,10 @@ def report(
 
 
 def show(
-    analysis: "Analysis",
+    analysis: Analysis,
     format: Format = "table",
     parts: list[str] | None = None,
-    layout: "Layout | None" = None,
+    layout: Layout | None = None,
     published: bool = False,
 ) -> None:
     if format == "html":
@@ -110,8 +110,8 @@ def show(
 
 
 def _tables(
-    analysis: "Analysis", parts: list[str], layout: "Layout | None", published: bool
-) -> list["Table"]:
+    analysis: Analysis, parts: list[str], layout: Layout | None, published: bool
+) -> list[Table]:
     from tagray.report.tables import PARTS, results
 
     return [
@@ -123,7 +123,7 @@ def _tables(
     ]
 
 
-def _write_plots(analysis: "Analysis", folder: Path) -> None:
+def _write_plots(analysis: Analysis, folder: Path) -> None:
     from tagray.console import console
     from tagray.report.export import write_file
     from tagray.report.plots import plots

@@ -117,13 +117,13 @@ def run(
             raise typer.Exit(130) from None
 
 
-def run_script(declared: "Study") -> None:
+def run_script(declared: Study) -> None:
     app = new_app()
     app.command(help=f"Run the study {declared.name}. Options override its declaration.")(run)
     call(app, obj=declared)
 
 
-def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
+def _study(declared: Study | None, params: dict[str, Any]) -> Study:
     from tagray.sweep.axes import parse_axes
     from tagray.sweep.study import Study
 
@@ -142,7 +142,7 @@ def _study(declared: "Study | None", params: dict[str, Any]) -> "Study":
     return Study(**options)
 
 
-def _run_and_report(study: "Study") -> None:
+def _run_and_report(study: Study) -> None:
     from tagray.cli.report import show
     from tagray.report.analysis import Analysis
     from tagray.report.terminal import output

@@ -36,7 +36,7 @@ def call(app: typer.Typer, **settings: Any) -> None:
         sys.exit(2)
 
 
-def write_or_print(table: "DataFrame", output: Path | None = None) -> None:
+def write_or_print(table: DataFrame, output: Path | None = None) -> None:
     from tagray.report.export import to_csv, write_table
 
     if output is None:

@@ -31,7 +31,7 @@ def status(
             _show(cluster)
 
 
-def _show(cluster: "ClusterState") -> None:
+def _show(cluster: ClusterState) -> None:
     from tagray.report.terminal import print_rows
     from tagray.slurm.schedulers import scheduler_of
     from tagray.slurm.sweeps import active_sweeps

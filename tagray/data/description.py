@@ -81,7 +81,7 @@ class Description(_Part):
         return dict(enumerate(value)) if isinstance(value, list) else value
 
     @classmethod
-    def parse(cls, values: Any, place: str) -> "Description":
+    def parse(cls, values: Any, place: str) -> Description:
         if not isinstance(values, dict):
             raise TagrayError(f"{place} must hold lines of `key: value`.")
         try:
@@ -92,7 +92,7 @@ class Description(_Part):
             raise TagrayError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
 
     @classmethod
-    def read(cls, path: Path) -> "Description":
+    def read(cls, path: Path) -> Description:
         try:
             # The base loader keeps every value as text, so labels such as 007 and `no` survive.
             return cls.parse(yaml.load(read_text(path), yaml.BaseLoader) or {}, str(path))

@@ -60,7 +60,7 @@ class TextGraph:
         return digest(fields_of(self))
 
     @cached_property
-    def unlabelled(self) -> "TextGraph":
+    def unlabelled(self) -> TextGraph:
         """What label-free stages get, so that neither their results nor their keys see a label."""
         return replace(self, labels=np.full_like(self.labels, UNLABELLED), own_splits=None)
 

@@ -66,7 +66,7 @@ def read_attributes(path: Path) -> dict[str, Any]:
     if saved.get("edge_index") is None and saved.get("adj_t") is not None:
         try:
             saved["edge_index"] = _edge_index(saved["adj_t"])
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             raise TagrayError(f"{path}: `adj_t` must be a sparse matrix.") from None
     return saved
 

@@ -22,7 +22,7 @@ class Split:
     test: np.ndarray
     num_labelled: int
 
-    def at(self, ratio: Ratio) -> "Split":
+    def at(self, ratio: Ratio) -> Split:
         """Train on `ratio` of all labelled nodes. Validation and test stay as they are."""
         if ratio == "all":
             return self
@@ -46,7 +46,7 @@ class Supervision:
     val_labels: np.ndarray
 
     @classmethod
-    def of(cls, graph: TextGraph, train: np.ndarray, val: np.ndarray) -> "Supervision":
+    def of(cls, graph: TextGraph, train: np.ndarray, val: np.ndarray) -> Supervision:
         return cls(train, graph.labels[train], val, graph.labels[val])
 
 

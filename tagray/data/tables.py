@@ -39,7 +39,7 @@ class Table:
     header_row: int | None = None
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, place: str, header_row: int | None = None) -> "Table":
+    def of(cls, frame: pd.DataFrame, place: str, header_row: int | None = None) -> Table:
         frame = frame.set_axis(pd.RangeIndex(len(frame)) + (header_row or 0) + 1)
         return cls(
             place, frame.set_axis([_text(name) for name in frame.columns], axis=1), header_row
@@ -218,7 +218,7 @@ def _read_json_lines(path: Path, text: str) -> Table:
                 # Numbers keep their spelling, since 1412.6980 is an id.
                 record = json.loads(line.strip() or "{}", parse_int=str, parse_float=str)
                 yield {_fold(key): value for key, value in record.items()}
-            except (ValueError, AttributeError):
+            except ValueError, AttributeError:
                 raise TagrayError(f"{path}, row {number}: not one JSON object.") from None
 
     frame = pd.DataFrame(records(), dtype=object)

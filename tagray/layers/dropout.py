@@ -6,7 +6,7 @@ in a batch. This mask does not, so every executor trains the same run.
 
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from torch import Tensor
 from tagray.devices import gpu_kernels
 from tagray.layers.sparse import SparseMatrix, runs_first
 
-Matrix = TypeVar("Matrix", Tensor, SparseMatrix)
 
-
-def hashed_dropout(x: Matrix, p: float, row_keys: Tensor) -> Matrix:
+def hashed_dropout[Matrix: (Tensor, SparseMatrix)](x: Matrix, p: float, row_keys: Tensor) -> Matrix:
     """Drop entries of x [rows, ...] with probability p. Equal int64 keys give equal row masks."""
     rows = scramble(row_keys)
     # A random word times a fixed odd one is uniform, so each entry costs one multiplication.

@@ -25,7 +25,7 @@ class Pattern:
         return torch.repeat_interleave(self.offsets.diff())
 
     @cached_property
-    def transposed(self) -> tuple["Pattern", Tensor]:
+    def transposed(self) -> tuple[Pattern, Tensor]:
         """The transpose's pattern, and the order in which it takes the values."""
         order = self.columns.argsort(stable=True)
         offsets = _offsets(self.columns, self.width)
@@ -77,7 +77,7 @@ class SparseMatrix:
     def __matmul__(self, dense: Tensor) -> Tensor:
         return _Product.apply(self.pattern, self.values, dense)
 
-    def __getitem__(self, rows: Tensor) -> "SparseMatrix":
+    def __getitem__(self, rows: Tensor) -> SparseMatrix:
         entries, owner = ragged_entries(self.pattern.offsets, rows)
         offsets = _offsets(owner, len(rows))
         pattern = Pattern(offsets, self.pattern.columns[entries], self.pattern.width)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from math import log2
-from typing import Any, TypeVar
+from typing import Any
 
 from tagray.devices import free_bytes, is_out_of_memory
 
-Result = TypeVar("Result")
 _SHARE_OF_FREE = 0.8
 
 
@@ -28,7 +27,7 @@ def tokens_that_fit(model: Any, values_per_token: int, on_cpu: int) -> int:
     return 2 ** int(log2(max(1, _SHARE_OF_FREE * free / (values_per_token * model.dtype.itemsize))))
 
 
-def map_batches(
+def map_batches[Result](
     function: Callable[[list[int]], Sequence[Result]], lengths: Sequence[int], token_budget: int
 ) -> list[Result]:
     """Call `function` on batches of row numbers, and return its results in row order.

@@ -14,7 +14,7 @@ class Continuation:
     All start with the same `Opening`, which is read only once.
     """
 
-    def __init__(self, model: Any, opening: "Opening", rows: int) -> None:
+    def __init__(self, model: Any, opening: Opening, rows: int) -> None:
         self.model, self.cache = model, opening.cache(rows)
         self.mask = torch.ones(rows, opening.length, dtype=torch.bool, device=model.device)
 

@@ -25,7 +25,7 @@ class Endpoint:
     model: str
 
     @classmethod
-    def parse(cls, address: str) -> "Endpoint":
+    def parse(cls, address: str) -> Endpoint:
         """From URL#MODEL."""
         url, _, model = address.partition("#")
         if "@" in urlsplit(url).netloc or "?" in url:

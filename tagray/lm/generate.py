@@ -77,7 +77,7 @@ class Generate:
         )
         return {"text": [" ".join(answer.split()) for answer in answers]}
 
-    def prompts(self, lm: "FrozenLM", items: Sequence[tuple[str, ...]]) -> list[list[int]]:
+    def prompts(self, lm: FrozenLM, items: Sequence[tuple[str, ...]]) -> list[list[int]]:
         """Token ids. The texts are cut further where they would overflow the model's context."""
         before, after = lm.frame(self.opening)
         slots = len(items[0])

@@ -65,7 +65,7 @@ def method_names(models: Sequence[str]) -> dict[str, str]:
     return {model: name if taken.count(name) == 1 else model for model, name in short.items()}
 
 
-def find_method(name: str) -> type["Method"]:
+def find_method(name: str) -> type[Method]:
     if ".py:" in name or name.endswith(".py"):
         from tagray.models.user.method import load_method
 

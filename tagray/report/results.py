@@ -52,7 +52,7 @@ class Results:
     mlflow_url: str | None = None
 
     @classmethod
-    def of(cls, store: RunStore, manifest: Manifest) -> "Results":
+    def of(cls, store: RunStore, manifest: Manifest) -> Results:
         manifest = store.resolved(manifest)
         planned = pd.DataFrame(
             [

@@ -31,7 +31,7 @@ def print_rows(
     output().print(table)
 
 
-def print_table(table: "Table") -> None:
+def print_table(table: Table) -> None:
     header, groups, text_columns = table.flat()
     rows = [
         [Text.styled(cell.text, _STYLES.get(cell.rank or 0, "")) for cell in row]

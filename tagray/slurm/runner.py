@@ -29,7 +29,7 @@ class JobRunner(CommandRunnerInterface):
     submitted: ClassVar[dict[str, Path]] = {}
     """Where the scripts of `ray submit` really are, by the place that it believes them to be."""
 
-    def __init__(self, provider: "SlurmProvider", job: str) -> None:
+    def __init__(self, provider: SlurmProvider, job: str) -> None:
         self.provider, self.state, self.job = provider, provider.state, job
 
     def run(

@@ -36,11 +36,11 @@ class ClusterState:
     folder: Path
 
     @classmethod
-    def named(cls, name: str) -> "ClusterState":
+    def named(cls, name: str) -> ClusterState:
         return cls(clusters_root() / name)
 
     @classmethod
-    def launched(cls) -> list["ClusterState"]:
+    def launched(cls) -> list[ClusterState]:
         """The clusters that were brought up and not taken down."""
         return [cls(path.parent) for path in sorted(clusters_root().glob("*/launch.json"))]
 

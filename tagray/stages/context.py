@@ -36,9 +36,7 @@ class Context:
     restored: Mapping[str, np.ndarray] | None = None
     """A saved model's arrays, when it is applied to a new graph."""
 
-    def of_run(
-        self, dependence: Dependence, seed: int, supervision: Supervision | None
-    ) -> "Context":
+    def of_run(self, dependence: Dependence, seed: int, supervision: Supervision | None) -> Context:
         """With as much of a run as the method's inputs depend on."""
         return replace(
             self,

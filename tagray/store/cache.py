@@ -72,7 +72,7 @@ class Stage(ABC):
         return digest(type(self).__name__, self.version, fields_of(self))
 
     @property
-    def dependencies(self) -> list["Stage"]:
+    def dependencies(self) -> list[Stage]:
         return [value for value in fields_of(self).values() if isinstance(value, Stage)]
 
     @property
@@ -87,7 +87,7 @@ class Stage(ABC):
     def check(self) -> None:  # noqa: B027
         """Refuse, while the study is planned, what could not be built."""
 
-    def shards(self, cache: "StageCache", on_gpu: bool) -> list[Shard]:
+    def shards(self, cache: StageCache, on_gpu: bool) -> list[Shard]:
         """Work that can be spread over workers, and must be done before `write`."""
         return []
 
@@ -95,11 +95,11 @@ class Stage(ABC):
     def shard_keys(self) -> list[str]:
         return []
 
-    def shard_seconds(self, cache: "StageCache") -> float:
+    def shard_seconds(self, cache: StageCache) -> float:
         return 0
 
     @abstractmethod
-    def write(self, out: StageFolder, cache: "StageCache") -> None:
+    def write(self, out: StageFolder, cache: StageCache) -> None:
         """Compute the result from the dependencies, which `cache[stage]` opens."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from filelock import SoftFileLock
@@ -33,7 +33,6 @@ from tagray.store.upkeep import mark_used
 
 FORMAT = 1
 _LOCK_TIMEOUT_S = 10
-Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
 FittedArrays = Mapping[str, tuple[str, Arrays]]
 """By role, the hash of a fitted stage's arrays, and the arrays."""
@@ -44,7 +43,7 @@ class RunStore:
     root: Path
 
     @classmethod
-    def at(cls, folder: str | Path) -> "RunStore":
+    def at(cls, folder: str | Path) -> RunStore:
         """The store in `folder`, which need not exist yet."""
         store = cls(Path(folder).expanduser().resolve())
         nearest = next(path for path in (store.root, *store.root.parents) if path.exists())
@@ -52,7 +51,7 @@ class RunStore:
             raise TagrayError(f"The run store cannot be at {folder}: {nearest} is not a folder.")
         try:
             found = int(json.loads(store._marker.read_bytes())["format"]) if store.exists() else 0
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise TagrayError(
                 f"{store._marker} is damaged. Delete it and start the study again, which trains "
                 "nothing twice."
@@ -64,7 +63,7 @@ class RunStore:
         return store
 
     @classmethod
-    def existing(cls, folder: str | Path) -> "RunStore":
+    def existing(cls, folder: str | Path) -> RunStore:
         store = cls.at(folder)
         if not store.exists():
             raise TagrayError(f"{folder} holds no study. Name the folder that --out was given.")
@@ -279,7 +278,7 @@ class RunStore:
         return self.root / "outputs" / f"{run_id}.safetensors"
 
 
-def under(prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
+def under[Value](prefix: str, arrays: Mapping[str, Value]) -> dict[str, Value]:
     """The arrays whose names start with `prefix`, by the rest of their names."""
     return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 

@@ -34,7 +34,7 @@ class Task(Protocol):
 class Shard:
     """The unit of work and of resuming. Calling it computes and stores its items."""
 
-    store: "ShardStore"
+    store: ShardStore
     task: Task
     items: list[Item]
 
@@ -113,7 +113,7 @@ class ShardStore:
                     stored = shard["items"]
                     wanted = rows_of.searchsorted(stored, "right") > rows_of.searchsorted(stored)
                     content = stored, shard["rows"] if wanted.any() else None
-            except (zipfile.BadZipFile, EOFError, ValueError):
+            except zipfile.BadZipFile, EOFError, ValueError:
                 path.unlink(missing_ok=True)
             else:
                 yield content

@@ -20,7 +20,7 @@ Axes = Mapping[str, Any]
 
 
 class Choice(NamedTuple):
-    config: "TrainConfig"
+    config: TrainConfig
     tuned: dict[str, Any]
     """Without the axes of one value, which leave nothing to choose."""
     compared: dict[str, Any]
@@ -52,7 +52,7 @@ def _values(listed: str) -> list[str]:
         return []
 
 
-def check_axes(axes: Axes, methods: Mapping[str, type["Method"]], tuned: bool) -> None:
+def check_axes(axes: Axes, methods: Mapping[str, type[Method]], tuned: bool) -> None:
     """Each axis must apply to at least one of the study's methods."""
     for name, values in axes.items():
         owner, _, key = name.rpartition(".")
@@ -71,7 +71,7 @@ def check_axes(axes: Axes, methods: Mapping[str, type["Method"]], tuned: bool) -
             raise TagrayError(f"The axis {name} cannot be sample_from. Use a range or a choice.")
 
 
-def for_method(axes: Mapping[str, Any], name: str, method: type["Method"]) -> dict[str, Any]:
+def for_method(axes: Mapping[str, Any], name: str, method: type[Method]) -> dict[str, Any]:
     """The entries that apply to a method, by bare key. `METHOD.KEY` overrides `KEY`."""
     general = {key: value for key, value in axes.items() if key in method.Config.model_fields}
     prefix = f"{name}."
@@ -84,7 +84,7 @@ class Mismatch(TagrayError):
 
 def go_together(
     name: str,
-    method: type["Method"],
+    method: type[Method],
     defaults: Mapping[str, Any],
     compared: Axes,
     setting: Mapping[str, Any],
@@ -97,7 +97,7 @@ def go_together(
     return True
 
 
-def configured(name: str, method: type["Method"], values: Mapping[str, Any]) -> "TrainConfig":
+def configured(name: str, method: type[Method], values: Mapping[str, Any]) -> TrainConfig:
     try:
         return method.Config(**values)
     except ValidationError as error:
@@ -112,7 +112,7 @@ def configured(name: str, method: type["Method"], values: Mapping[str, Any]) -> 
 
 
 def choices(
-    name: str, method: type["Method"], defaults: Mapping[str, Any], tuned: Space, compared: Axes
+    name: str, method: type[Method], defaults: Mapping[str, Any], tuned: Space, compared: Axes
 ) -> Iterator[Choice]:
     """Each distinct combination of the axes' values. `defaults` fill in the other keys."""
     if (size := tuned.budget * prod(map(len, compared.values()))) > MAX_RUNS:

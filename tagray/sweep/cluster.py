@@ -42,7 +42,7 @@ class Machines:
     node_gpus: int = 1
 
     @classmethod
-    def current(cls) -> "Machines":
+    def current(cls) -> Machines:
         """For a cluster that scales, the workers that it may start, up or not."""
         launch = launch_settings() or {}
         if launch.get("slurm"):

@@ -69,7 +69,7 @@ def is_up(cluster: ClusterState) -> bool:
     return True
 
 
-def run_on_cluster(cluster: ClusterState, plan: "Plan", prepare: bool) -> None:
+def run_on_cluster(cluster: ClusterState, plan: Plan, prepare: bool) -> None:
     """Start the sweep unless it is running, and return when it has ended."""
     _require_head(cluster)
     cluster.require_same_python()
@@ -111,7 +111,7 @@ def _require_head(cluster: ClusterState) -> None:
 
 
 def _submit(
-    cluster: ClusterState, sweep: str, about: dict[str, str], plan: "Plan", prepare: bool
+    cluster: ClusterState, sweep: str, about: dict[str, str], plan: Plan, prepare: bool
 ) -> None:
     from tagray.data.load import load_graph
 

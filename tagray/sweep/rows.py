@@ -31,7 +31,7 @@ class Draws:
     _drawn: dict[tuple[int, Ratio], Supervision] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, study: Study, graph: TextGraph) -> "Draws":
+    def of(cls, study: Study, graph: TextGraph) -> Draws:
         split = study.split or graph.default_split
         ratios: Sequence[Ratio] = study.ratios
         if split == "own" and not study.ratios_on_own_split:

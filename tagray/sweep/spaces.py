@@ -33,7 +33,7 @@ def parse_range(text: str) -> Any:
             raise ValueError
         domain = getattr(tune, kind)(*numbers)
         domain.sample(random_state=np.random.RandomState(0))
-    except (ValueError, TypeError, SyntaxError, ArithmeticError, MemoryError, RecursionError):
+    except ValueError, TypeError, SyntaxError, ArithmeticError, MemoryError, RecursionError:
         raise TagrayError(
             f"Cannot read the range {text!r}. Write it like uniform(0.1,0.5), "
             "loguniform(1e-4,1e-2) or randint(2,5), with the lower end first."

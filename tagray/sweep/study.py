@@ -1,5 +1,8 @@
 """A study as the user declares it."""
 
+# So that `inspect.signature(Study)` works, although some of its types are not imported.
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,11 +39,11 @@ class Study:
     lms: Sequence[str] = ()
     features: Sequence[str] = ()
     writer: str | None = None
-    precision: "Precision | None" = None
+    precision: Precision | None = None
     max_tokens: int | None = None
     seeds: Sequence[int] = (0, 1, 2, 3, 4)
-    ratios: "Sequence[Ratio]" = ("all",)
-    split: "SplitKind | None" = None
+    ratios: Sequence[Ratio] = ("all",)
+    split: SplitKind | None = None
     grid: Mapping[str, Any] = field(default_factory=dict)
     """Tuned axes, as `--set` gives them: lists, or Tune's search spaces."""
     compare: Mapping[str, Any] = field(default_factory=dict)
@@ -56,8 +59,8 @@ class Study:
     portfolio_minutes: float | None = None
     """Adds as many of the portfolio's members as are expected to fit in this time."""
     ensemble: bool = False
-    metric: "Metric" = "accuracy"
-    executor: "ExecutorKind" = "auto"
+    metric: Metric = "accuracy"
+    executor: ExecutorKind = "auto"
     out: str | Path = "results"
     ratios_on_own_split: bool = True
     """A script's ratios were meant for random splits, so `main` turns this off for them."""
@@ -69,7 +72,7 @@ class Study:
             axes = {key: as_axis(values) for key, values in getattr(self, name).items()}
             object.__setattr__(self, name, axes)
 
-    def run(self) -> "Results":
+    def run(self) -> Results:
         """Train what the store lacks, and return the runs and the table."""
         from tagray.sweep.driver import run_study
 
@@ -81,7 +84,7 @@ class Study:
 
         run_script(replace(self, ratios_on_own_split=False))
 
-    def overridden(self, **options: Any) -> "Study":
+    def overridden(self, **options: Any) -> Study:
         """With these fields replaced. Axes replace those of the same key, and keep the rest."""
         study = replace(self, **options)
         given = {axis for name in _AXES for axis in options.get(name, {})}

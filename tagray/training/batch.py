@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tagray.layers.block import Block
-from tagray.layers.dropout import Matrix, hashed_dropout
+from tagray.layers.dropout import hashed_dropout
+from tagray.layers.sparse import SparseMatrix
 from tagray.training.fields import PADDING, Field
 from tagray.training.tensors import GraphTensors
 
@@ -100,7 +101,7 @@ class Batch:
         mask = steps < lengths
         return ids[(starts + steps) * mask].long(), mask
 
-    def dropout(self, x: Matrix, p: float) -> Matrix:
+    def dropout[Matrix: (Tensor, SparseMatrix)](self, x: Matrix, p: float) -> Matrix:
         """Dropout on x, whose rows are the batch's first nodes."""
         return self._dropout(x, p, self.nodes)
 
@@ -109,7 +110,7 @@ class Batch:
         arcs = self.field.arcs if self.field else torch.arange(len(x), device=x.device)
         return self._dropout(x, p, arcs)
 
-    def _dropout(self, x: Matrix, p: float, rows: Tensor) -> Matrix:
+    def _dropout[Matrix: (Tensor, SparseMatrix)](self, x: Matrix, p: float, rows: Tensor) -> Matrix:
         if self.noise is None or p == 0:
             return x
         self._dropout_calls += 1

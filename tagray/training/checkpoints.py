@@ -55,7 +55,7 @@ class Checkpointer:
         """A missing or damaged file leaves the fit at its start."""
         try:
             saved = {name: torch.from_numpy(a) for name, a in load_file(self.path).items()}
-        except (FileNotFoundError, SafetensorError):
+        except FileNotFoundError, SafetensorError:
             return
         device = executor.graph.device
         for name, tensor in _live_state(executor, more).items():

@@ -40,7 +40,7 @@ class Field:
     def counts(self) -> Counts:
         return self.node_counts, self.arc_counts
 
-    def __getitem__(self, index: int | slice) -> "Field":
+    def __getitem__(self, index: int | slice) -> Field:
         """Index the leading dimension."""
         nodes, arcs, source, target = (tensor[index] for tensor in self.tensors)
         return Field(nodes, arcs, source, target, *self.counts)

@@ -98,7 +98,7 @@ class LLaGA(TextMethod):
         self.opening: Opening | None = None
         self.recomputes = False
 
-    def train(self, mode: bool = True) -> "LLaGA":
+    def train(self, mode: bool = True) -> LLaGA:
         self.training = mode  # The frozen LM keeps its dropout off.
         return self
 

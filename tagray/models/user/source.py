@@ -33,7 +33,7 @@ class Source:
     """Each module's path and text, by its name. The user's own file has the empty name."""
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
+    def read(cls, path: Path) -> Source:
         """Local files are those beside it, in the working folder, or on sys.path uninstalled."""
         roots = [path.parent, Path.cwd(), *local_folders(sys.path)]
         first = cls(_with_imports(path, roots))
