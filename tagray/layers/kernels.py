@@ -5,6 +5,7 @@ here are [runs, heads, ...] with any leading strides, so that an expanded or a t
 no copy.
 """
 
+import os
 from collections.abc import Callable
 from inspect import signature
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Unset, it makes each worker warn.
 
 
 def _kernel(function: Callable[..., None]) -> Any:
@@ -66,22 +69,23 @@ def _multiply(
     values_run, values_head, values_entry, x_run, x_head, x_row,
     ENTRIES: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    # A program has one row, and a lane one run's and head's feature. Lanes come first in a tile,
-    # since that is the axis along which Triton lays neighbouring threads.
+    # A program has one row, and a lane one run's and head's feature.
     row, lane = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
     run, place = (lane // (heads * f)).to(tl.int64), lane % (heads * f)
     head, is_lane = (place // f).to(tl.int64), run < runs
-    own_values = (values + run * values_run + head * values_head)[:, None]
-    own_x = (x + run * x_run + head * x_head + place % f)[:, None]
-    total = tl.zeros((LANES, ENTRIES), out.dtype.element_ty)
+    values += run * values_run + head * values_head
+    x += run * x_run + head * x_head + place % f
+    total = tl.zeros((LANES,), out.dtype.element_ty)
     first, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    lane_end = tl.where(is_lane, end, 0)
     while first < end:
-        entry = (first + tl.arange(0, ENTRIES))[None, :]
-        column, real = tl.load(columns + entry, entry < end, 0), (entry < end) & is_lane[:, None]
-        value = tl.load(own_values + entry * values_entry, real, 0)
-        total += value * tl.load(own_x + column * x_row, real, 0)
+        for step in tl.static_range(ENTRIES):  # Unrolled, so that a hub's loads overlap.
+            entry = first + step
+            column, real = tl.load(columns + entry, entry < end, 0), entry < lane_end
+            value = tl.load(values + entry * values_entry, real, 0)
+            total += value * tl.load(x + column * x_row, real, 0)
         first += ENTRIES
-    tl.store(out + (run * height + row) * heads * f + place, tl.sum(total, 1), is_lane)
+    tl.store(out + (run * height + row) * heads * f + place, total, is_lane)
 
 
 def inner_products(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
