@@ -1,6 +1,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -101,24 +102,26 @@ class Kernels(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("model", "settings", "sparse"), CASES)
-def test_steps_can_be_captured(lm, model, settings, sparse):
-    """Steps of one shape launch the same kernels, and none of them involves the host."""
+def test_steps_and_validation_can_be_captured(lm, model, settings, sparse):
+    """Calls of one shape launch the same kernels, and none of them involves the host."""
     trial, graph = opened(small_study(model, lm, settings=settings), sparse=sparse)
     schedules = [schedule(trial, seed) for seed in range(3)]
     executor = new_executor(trial.method, trial.config, graph, schedules, stacked=True)
-    executor.train_epoch(0)
-    by_shape, step = {}, executor.step.function
+    val = np.stack([draw_split(trial.graph, "random", seed).val for seed in range(3)])
+    stopper, by_shape = loop.EarlyStopper(executor, val, trial.graph.labels[val]), {}
+    stopper.update(executor.train_epoch(0))
 
-    def recorded(counts, *tensors):
+    def recorded(function, counts, *tensors):
         with Kernels() as kernels:
-            losses = step(counts, *tensors)
-        assert by_shape.setdefault(counts, kernels.calls) == kernels.calls
-        return losses
+            result = function(counts, *tensors)
+        assert by_shape.setdefault((function, counts), kernels.calls) == kernels.calls
+        return result
 
-    executor.step.function = recorded
+    for captured in (executor.step, stopper.judge):
+        captured.function = partial(recorded, captured.function)
     for epoch in range(1, 6):
-        executor.train_epoch(epoch)
-    assert 1 <= len(by_shape) <= 3
+        stopper.update(executor.train_epoch(epoch))
+    assert 2 <= len(by_shape) <= 4
     on_host = ("_local_scalar_dense", "nonzero", "unique", "repeat_interleave", "bincount", "lift")
     names = {name for calls in by_shape.values() for name, _ in calls}
     assert not [name for name in names if any(part in name for part in on_host)]
