@@ -1,12 +1,9 @@
 """What this process computes on."""
 
 import ctypes
-import warnings
 from contextlib import suppress
-from functools import cache
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import psutil
 import torch
@@ -31,21 +28,6 @@ def compute_dtype(precision: str) -> torch.dtype:
     """Quantised weights are multiplied in the device's own precision."""
     dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
     return dtypes.get(precision) or dtypes[native_precision()]
-
-
-@cache
-def gpu_kernels(device: torch.device) -> Any:
-    """`layers.kernels`, or None where Triton is missing, or lacks a C compiler or a recent GPU."""
-    if device != torch.device("cuda", 0):  # Triton launches on the current card alone.
-        return None
-    try:
-        kernels = import_module("tagray.layers.kernels")
-        words = torch.ones(1, dtype=torch.int32, device=device)
-        kernels.dropout(torch.ones(1, 1, 1, device=device), words, words, 0, 1.0)
-    except Exception as error:
-        warnings.warn(f"Training is slower without Triton ({error!r}).", stacklevel=1)
-        return None
-    return kernels
 
 
 def device_name(device: torch.device) -> str:

@@ -3,10 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
-# Without a GPU, Triton interprets its kernels. It reads this when it is first imported.
-os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
-
 from helpers import save_tiny_model
 from hypothesis import settings
 

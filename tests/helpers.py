@@ -21,7 +21,6 @@ from tagray import Study
 from tagray.data.graph import TextGraph, undirected
 from tagray.data.splits import draw_split
 from tagray.files import cache_root
-from tagray.layers.sparse import Pattern, SparseMatrix
 from tagray.lm.checkpoint import Checkpoint, current_revision
 from tagray.models import find_method
 from tagray.report.results import Results, prune_weights
@@ -40,7 +39,6 @@ TOPICS = {
     "bread": ["flour", "yeast", "oven", "crust", "dough", "loaf"],
 }
 COMMON = ["small", "large", "old", "new", "red", "green", "quick", "slow"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # What makes each method quick on the toy graph.
 TEXT = {"epochs": 3, "head_lr": 0.02}
 CASCADE = {"lm_lr": 2e-3, "lm_epochs": 2}
@@ -77,12 +75,6 @@ def toy_graph(num_nodes=90, seed=0, noise=0.0):
     kept = (labels[pairs[:, 0]] == labels[pairs[:, 1]]) | (random.rand(len(pairs)) < 0.05)
     ids = [f"n{node}" for node in range(num_nodes)]
     return TextGraph("toy", ids, texts, labels, tuple(TOPICS), undirected(pairs[kept]))
-
-
-def random_matrix(rows, width, density):
-    dense = torch.randn(rows, width).double() * (torch.rand(rows, width) < density)
-    offsets = torch.cat([torch.zeros(1).long(), (dense != 0).sum(1).cumsum(0)])
-    return SparseMatrix(Pattern(offsets, dense.nonzero()[:, 1], width), dense[dense != 0]), dense
 
 
 def frames(graph):

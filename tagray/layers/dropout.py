@@ -5,14 +5,11 @@ in a batch. This mask does not, so every executor trains the same run.
 """
 
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tagray.devices import gpu_kernels
-from tagray.layers.sparse import SparseMatrix, runs_first
+from tagray.layers.sparse import SparseMatrix
 
 
 def hashed_dropout[Matrix: (Tensor, SparseMatrix)](x: Matrix, p: float, row_keys: Tensor) -> Matrix:
@@ -25,36 +22,10 @@ def hashed_dropout[Matrix: (Tensor, SparseMatrix)](x: Matrix, p: float, row_keys
         columns = _column_words(pattern.width, rows.device).index_select(0, pattern.columns)
         keep = rows.index_select(0, pattern.rows) * columns >= threshold
         return replace(x, values=x.values * keep / (1 - p))
-    if gpu_kernels(x.device) and x.numel():
-        flat = x.reshape(1, len(x), -1)
-        return _Fused.apply(flat, rows[None], threshold, 1 / (1 - p)).view(x.shape)
     keep = rows[:, None] * _column_words(x.shape[1:].numel(), rows.device) >= threshold
     return x * (keep.view(x.shape).to(x.dtype) / (1 - p))
 
 
-class _Fused(torch.autograd.Function):
-    """On x [runs, rows, columns] in one pass. It keeps no mask, since the gradient is itself."""
-
-    @staticmethod
-    def forward(x: Tensor, rows: Tensor, threshold: int, scale: float) -> Tensor:
-        columns = _column_words(x.size(2), x.device)
-        return gpu_kernels(x.device).dropout(x, rows, columns, threshold, scale)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.arguments = inputs[1:]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Fused.apply(gradients[0], *ctx.arguments), None, None, None
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
-        x, rows = (runs_first(args[i], in_dims[i], info.batch_size).squeeze(1) for i in (0, 1))
-        return _Fused.apply(x, rows, *args[2:])[:, None], 0
-
-
-@cache
 def _column_words(width: int, device: torch.device) -> Tensor:
     return scramble(torch.arange(1, width + 1, device=device)) | 1
 

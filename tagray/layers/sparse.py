@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tagray.devices import gpu_kernels
-
 
 @dataclass(frozen=True)
 class Pattern:
@@ -34,10 +32,6 @@ class Pattern:
     def multiply(self, values: Tensor, dense: Tensor) -> Tensor:
         """[..., rows, f] from dense [..., width, f], and values [..., non-zeros] or [non-zeros]."""
         columns, starts, shape = self.columns, self.offsets[:-1], dense.shape
-        if kernels := gpu_kernels(dense.device):
-            values = _by_head(values.expand(*shape[:-2], -1)[..., None]).squeeze(3)
-            product = kernels.multiply(self.offsets, columns, values, _by_head(dense))
-            return product.view(*shape[:-2], -1, shape[-1])
         if dense.dim() > 2:  # One block-diagonal product serves all runs and heads.
             block = torch.arange(shape[:-2].numel(), device=dense.device)[:, None]
             columns, starts = columns + block * self.width, starts + block * len(columns)
@@ -50,17 +44,6 @@ class Pattern:
             per_sample_weights=values.flatten(),
         )
         return product.view(*shape[:-2], -1, shape[-1])
-
-    def values_gradient(self, values: Tensor, dense: Tensor, gradient: Tensor) -> Tensor:
-        """Given the product's gradient. torch's own is quick for this, and slow for `dense`."""
-        if kernels := gpu_kernels(dense.device):
-            each = kernels.inner_products(
-                self.rows, self.columns, *map(_by_head, (gradient, dense))
-            )
-            return each.view(*dense.shape[:-2], len(self.columns)).sum_to_size(values.shape)
-        with torch.enable_grad():
-            product = self.multiply(own := values.detach().requires_grad_(), dense)
-        return torch.autograd.grad(product, own, gradient)[0]
 
 
 @dataclass(frozen=True)
@@ -106,16 +89,6 @@ def ragged_entries(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(len(owner), device=rows.device) + shift[owner], owner
 
 
-def runs_first(x: Tensor, dim: int | None, runs: int) -> Tensor:
-    """An input of a vmap rule, whose runs lie along `dim` or else all share it."""
-    return x.expand(runs, *x.shape) if dim is None else x.movedim(dim, 0)
-
-
-def _by_head(x: Tensor) -> Tensor:
-    """[..., rows, f] as [runs, heads, rows, f]."""
-    return x.reshape(x.shape[:-2][:1].numel(), x.shape[1:-2].numel(), *x.shape[-2:])
-
-
 def _offsets(rows: Tensor, num_rows: int) -> Tensor:
     return F.pad(rows.bincount(minlength=num_rows).cumsum(0), (1, 0))
 
@@ -133,8 +106,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor | None, Tensor]:
         (values, dense), of_values = ctx.saved_tensors, None
-        if dense is not None:
-            of_values = ctx.pattern.values_gradient(values, dense, gradients[0])
+        if dense is not None:  # torch's own gradient is quick for the values, and slow for `dense`.
+            with torch.enable_grad():
+                product = ctx.pattern.multiply(own := values.detach().requires_grad_(), dense)
+            [of_values] = torch.autograd.grad(product, own, gradients)
         pattern, order = ctx.pattern.transposed
         return None, of_values, pattern.multiply(values.index_select(-1, order), gradients[0])
 
@@ -143,4 +118,6 @@ class _Product(torch.autograd.Function):
         (pattern, values, dense), (_, values_dim, dense_dim) = args, in_dims
         if values_dim is not None:
             values = values.movedim(values_dim, 0)
-        return _Product.apply(pattern, values, runs_first(dense, dense_dim, info.batch_size)), 0
+        if dense_dim is None:
+            dense, dense_dim = dense.expand(info.batch_size, *dense.shape), 0
+        return _Product.apply(pattern, values, dense.movedim(dense_dim, 0)), 0

@@ -8,13 +8,13 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
-_WARM_UP_CALLS = 1
+_WARM_UP_CALLS = 3
 
 
 class Captured:
     """Wraps method(constants, *tensors), and captures it anew when the shapes change.
 
-    The method may not read a tensor's values on the host. Its warm-up call is a real one, and
+    The method may not read a tensor's values on the host. Its warm-up calls are real ones, and
     capturing runs nothing, so an optimiser step is still taken exactly once a call.
     """
 

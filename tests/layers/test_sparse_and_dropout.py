@@ -1,12 +1,17 @@
 import pytest
 import torch
-from helpers import random_matrix
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tagray.layers.dropout import hashed_dropout
-from tagray.layers.sparse import SparseMatrix
+from tagray.layers.sparse import Pattern, SparseMatrix
+
+
+def random_matrix(rows, width, density):
+    dense = torch.randn(rows, width).double() * (torch.rand(rows, width) < density)
+    offsets = torch.cat([torch.zeros(1).long(), (dense != 0).sum(1).cumsum(0)])
+    return SparseMatrix(Pattern(offsets, dense.nonzero()[:, 1], width), dense[dense != 0]), dense
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([0, 0.3, 1]), st.integers(0, 99))

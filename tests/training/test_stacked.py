@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import needs_gpu, opened, schedule, small_study, toy_graph, train_here
+from helpers import opened, schedule, small_study, toy_graph, train_here
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -35,6 +35,7 @@ CASES = [
     ("engine", {"sampler": "walk", "gnn": "gcn"}, False),
     ("engine", {"mix": "after"}, False),
 ]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def fitted(trial, graph, seeds, stacked):
