@@ -164,7 +164,12 @@ def test_lazy_layers_learn_on_the_real_graph():
         ("late.py", "FACTOR = 3", "raise SystemExit(1)", r"late.py, line 1: SystemExit"),
         ("my.py", "out_channels, bias)", "5, bias)", r"my.py, line 9: .*\[101, 3\].*\[101, 5\]"),
         ("my.py", "return late", "return x, late", r"my.py, line 9: .* returned a tuple"),
-        ("my.py", "Linear(in_channels", "Linear(7", r"my.py, line 11: RuntimeError: .*mat1"),
+        (
+            "my.py",
+            "Linear(in_channels",
+            "Linear(7",
+            r"my.py, line 11: RuntimeError: (addmm: )?mat1",
+        ),
         ("my.py", "x, edge_index):", "x):", r"my.py, line 9: TypeError"),
         (
             "my.py",

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from helpers import small_study, toy_graph, train_here
-from torch.testing import assert_close
 
 from tagray.files import write_arrays
 from tagray.training import checkpoints
@@ -49,7 +49,5 @@ def test_a_resumed_run_equals_an_uninterrupted_one(
     _, store = train_here(study)
     assert len(saves) == len(uninterrupted)
     for run_id in whole.runs["run_id"]:
-        # A resumed stack finds its padding anew, and that changes the rounding.
-        tolerance = {"rtol": 0, "atol": 1e-5 * (executor == "stacked")}
-        assert_close(store.outputs(run_id), first_store.outputs(run_id), **tolerance)
+        np.testing.assert_equal(store.outputs(run_id), first_store.outputs(run_id))
     assert not any(path.exists() for path in saves)
