@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import batched
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -104,8 +105,7 @@ def _baseline(
 
 def _in_batches(function: Any, rows: list[list[int]], size: int, sort: bool) -> list[Any]:
     order, results = sorted(range(len(rows)), key=lambda i: sort and len(rows[i])), {}
-    for start in range(0, len(rows), size):
-        batch = order[start : start + size]
+    for batch in batched(order, size, strict=False):
         # It is cut in two only if it does not fit.
         found = map_batches(
             lambda part, b=batch: function([rows[b[i]] for i in part]), [1] * len(batch), size

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 
 import numpy as np
 
@@ -120,9 +121,7 @@ class Tokens(Stage):
         texts = cache[source].read_texts() if isinstance(source, Stage) else source.texts
         rows = [
             np.array(row or [lm.pad_id], dtype=np.int32)
-            for start in range(0, len(texts), _TEXTS_AT_ONCE)
-            for row in lm.tokenize(
-                texts[start : start + _TEXTS_AT_ONCE], self.max_tokens, self.special
-            )
+            for part in batched(texts, _TEXTS_AT_ONCE, strict=False)
+            for row in lm.tokenize(part, self.max_tokens, self.special)
         ]
         out["offsets"], out["ids"] = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)

@@ -4,6 +4,7 @@ import time
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -70,7 +71,7 @@ class ShardStore:
             held &= np.isin(hashes, np.concatenate([hashes[:0], *stored]))
         absent = (items[i] for i in first[~held].tolist())
         wanted = sorted(absent, key=lambda item: -sum(map(len, item)))
-        return [Shard(self, task, wanted[i : i + size]) for i in range(0, len(wanted), size)]
+        return [Shard(self, task, list(part)) for part in batched(wanted, size, strict=False)]
 
     def read(self, key: str, items: Sequence[Item]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (positions in `items`, their rows), a shard at a time, until all are covered."""
